@@ -1,0 +1,129 @@
+// Package daemon is what the controller and the agent have in common as
+// programs: flags, logging, the API client's settings, and the HTTP endpoints.
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/http/pprof"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/component-base/featuregate"
+	logsapi "k8s.io/component-base/logs/api/v1"
+	_ "k8s.io/component-base/logs/json/register" // --logging-format=json
+	"k8s.io/component-base/metrics/legacyregistry"
+	_ "k8s.io/component-base/metrics/prometheus/clientgo"  // rest_client_* and leader_election_*
+	_ "k8s.io/component-base/metrics/prometheus/workqueue" // workqueue_*
+	"k8s.io/klog/v2"
+
+	"picket.dev/picket/pkg/version"
+)
+
+// Service is a daemon's own part.
+type Service interface {
+	// Run works until the context ends, which is no error.
+	Run(ctx context.Context) error
+	// Ready says what the service is still waiting for, if anything.
+	Ready() error
+}
+
+type options struct {
+	kubeconfig  string
+	master      string
+	bindAddress string
+	profiling   bool
+}
+
+// Configure adds the common flags to a command and makes it run the service
+// that build returns, until SIGTERM or SIGINT.
+func Configure(cmd *cobra.Command, bindAddress string, build func(context.Context, *rest.Config) (Service, error)) {
+	var opts options
+	flags := cmd.Flags()
+	flags.StringVar(&opts.kubeconfig, "kubeconfig", "", "Path to a kubeconfig. Empty means the pod's service account.")
+	flags.StringVar(&opts.master, "master", "", "URL of the API server, in place of the kubeconfig's or the kubernetes Service's.")
+	flags.StringVar(&opts.bindAddress, "bind-address", bindAddress, "Host and port that serve /livez, /readyz, /healthz and /metrics.")
+	flags.BoolVar(&opts.profiling, "profiling", false, "Also serve /debug/pprof.")
+	logging := logsapi.NewLoggingConfiguration()
+	logsapi.AddFlags(logging, flags)
+
+	cmd.Version = version.Version
+	cmd.Args = cobra.NoArgs
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		gates := featuregate.NewFeatureGate()
+		if err := errors.Join(logsapi.AddFeatureGates(gates), logsapi.ValidateAndApply(logging, gates)); err != nil {
+			return err
+		}
+		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, syscall.SIGINT)
+		defer stop()
+
+		config, err := opts.restConfig()
+		if err != nil {
+			return fmt.Errorf("finding the API server: %w", err)
+		}
+		config.UserAgent = cmd.Name() + "/" + version.Version
+		// Each daemon paces its own writes, and the server's fairness does the rest.
+		config.QPS = -1
+
+		klog.InfoS("Starting", "program", cmd.Name(), "version", version.Version)
+		service, err := build(ctx, config)
+		if err != nil {
+			return err
+		}
+		listener, err := net.Listen("tcp", opts.bindAddress)
+		if err != nil {
+			return fmt.Errorf("--bind-address: %w", err)
+		}
+		server := &http.Server{Handler: opts.handler(service), ReadHeaderTimeout: 10 * time.Second}
+		defer server.Close()
+		go func() { _ = server.Serve(listener) }() // a failure shows as a failed liveness probe
+
+		if err := service.Run(ctx); err != nil {
+			return err
+		}
+		klog.InfoS("Stopped")
+		return nil
+	}
+}
+
+func (o *options) restConfig() (*rest.Config, error) {
+	if o.kubeconfig != "" {
+		return clientcmd.BuildConfigFromFlags(o.master, o.kubeconfig)
+	}
+	config, err := rest.InClusterConfig()
+	if err != nil {
+		return nil, fmt.Errorf("no --kubeconfig, and %w", err)
+	}
+	if o.master != "" {
+		config.Host = o.master
+	}
+	return config, nil
+}
+
+func (o *options) handler(service Service) http.Handler {
+	mux := http.NewServeMux()
+	ok := func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") }
+	mux.HandleFunc("/livez", ok)
+	mux.HandleFunc("/healthz", ok)
+	mux.HandleFunc("/readyz", func(w http.ResponseWriter, r *http.Request) {
+		if err := service.Ready(); err != nil {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
+		ok(w, r)
+	})
+	mux.Handle("/metrics", legacyregistry.Handler())
+	if o.profiling {
+		mux.HandleFunc("/debug/pprof/", pprof.Index)
+		mux.HandleFunc("/debug/pprof/profile", pprof.Profile)
+		mux.HandleFunc("/debug/pprof/trace", pprof.Trace)
+	}
+	return mux
+}
