@@ -45,7 +45,9 @@ type Agent interface {
 	Delete(ctx context.Context, id Interface) error
 	// Check fails unless the attachment is enforced as given.
 	Check(ctx context.Context, attachment Attachment) error
-	// Collect releases every attachment of a network except the valid ones.
+	// Collect releases every attachment of a network except those of the
+	// containers in valid. IfName must not be compared: the runtime does not
+	// list the further interfaces that a plugin gave a container.
 	Collect(ctx context.Context, network string, valid []Interface) error
 	// Status fails unless Add can be served.
 	Status(ctx context.Context) error
