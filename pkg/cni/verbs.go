@@ -1,0 +1,179 @@
+package cni
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+	current "github.com/containernetworking/cni/pkg/types/100"
+
+	"picket.dev/picket/pkg/cniapi"
+)
+
+// undoTimeout bounds each step of undoing a failed ADD, whose own time may be up.
+const undoTimeout = 2 * time.Second
+
+func (c *call) add(ctx context.Context) error {
+	if c.conf.previous == nil && c.conf.Bridge == "" {
+		return invalidConfig(`there is no previous result: put picket-cni after the plugin that makes the interface, or set "bridge"`)
+	}
+	box, err := openSandbox(c.args)
+	if err != nil {
+		return err
+	}
+	defer box.close()
+
+	result := c.conf.previous
+	if result == nil {
+		result, err = c.bind(ctx, box)
+	} else {
+		err = c.enforce(ctx, box, result)
+	}
+	if err != nil {
+		return err
+	}
+	return types.PrintResult(result, c.conf.CNIVersion)
+}
+
+// enforce hands each of the pod's interfaces to the agent: all, or none.
+func (c *call) enforce(ctx context.Context, box *sandbox, result *current.Result) error {
+	attachments, err := c.attachments(box, result)
+	if err != nil {
+		return err
+	}
+	for i, attachment := range attachments {
+		if err := filterBridgeOf(box.node, attachment.HostIndex); err != nil {
+			c.undoEnforce(attachments[:i])
+			return err
+		}
+		c.log.Debug("Asking the agent to enforce", "attachment", attachment)
+		if err := c.agent.Add(ctx, attachment); err != nil {
+			c.undoEnforce(attachments[:i+1])
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *call) undoEnforce(attachments []cniapi.Attachment) {
+	for _, attachment := range attachments {
+		c.undo(func(ctx context.Context) error { return c.release(ctx, attachment.IfName) })
+	}
+}
+
+// undo only logs a failure: the runtime follows a failed ADD with a DEL.
+func (c *call) undo(step func(context.Context) error) {
+	ctx, cancel := context.WithTimeout(context.Background(), undoTimeout)
+	defer cancel()
+	if err := step(ctx); err != nil {
+		c.log.Error("Could not undo a step of the failed ADD", "err", err)
+	}
+}
+
+// del goes by container ID alone, never by the pod's name or namespace path,
+// which a successor may have by now.
+func (c *call) del(ctx context.Context) error {
+	bound := c.conf.Bridge != ""
+	if bound {
+		// First, so that the interface is never up and unenforced.
+		if err := deleteVeth(hostVethName(c.args.ContainerID, c.args.IfName)); err != nil {
+			return err
+		}
+	}
+	names := []string{c.args.IfName}
+	if c.conf.previous != nil {
+		// A result that ADD refused has no further interfaces to release.
+		interfaces, _ := podInterfaces(c.conf.previous, c.args.IfName)
+		for _, iface := range interfaces {
+			if iface.name != c.args.IfName {
+				names = append(names, iface.name)
+			}
+		}
+	}
+	// A hung agent must leave time for IPAM.
+	agentCtx, cancel := context.WithTimeout(ctx, c.conf.timeout/2)
+	defer cancel()
+	var errs []error
+	for _, name := range names {
+		errs = append(errs, c.release(agentCtx, name))
+	}
+	return errors.Join(append(errs, c.tellIPAM(ctx, "DEL"))...)
+}
+
+// release succeeds without the agent, which sweeps vanished interfaces itself.
+func (c *call) release(ctx context.Context, ifName string) error {
+	err := c.agent.Delete(ctx, cniapi.Interface{ContainerID: c.args.ContainerID, IfName: ifName})
+	if isUnavailable(err) {
+		c.log.Debug("Leaving the release to the agent's sweep", "err", err)
+		return nil
+	}
+	return err
+}
+
+func isUnavailable(err error) bool {
+	coded, ok := errors.AsType[*types.Error](err)
+	return ok && coded.Code == types.ErrTryAgainLater
+}
+
+func (c *call) check(ctx context.Context) error {
+	if c.conf.previous == nil {
+		return invalidConfig("CHECK needs prevResult")
+	}
+	box, err := openSandbox(c.args)
+	if err != nil {
+		return err
+	}
+	defer box.close()
+
+	veth := hostVethName(c.args.ContainerID, c.args.IfName)
+	if slices.ContainsFunc(c.conf.previous.Interfaces, func(i *current.Interface) bool { return i.Name == veth }) {
+		if err := c.checkBinding(box, veth); err != nil {
+			return fmt.Errorf("the pod is not wired as ADD left it: %w", err)
+		}
+		if err := c.tellIPAM(ctx, "CHECK"); err != nil {
+			return err
+		}
+	}
+	attachments, err := c.attachments(box, c.conf.previous)
+	if err != nil {
+		return err
+	}
+	for _, attachment := range attachments {
+		if err := c.agent.Check(ctx, attachment); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *call) gc(ctx context.Context) error {
+	var valid []cniapi.Interface
+	for _, a := range slices.Concat(c.conf.ValidAttachments, c.conf.Attachments) {
+		valid = append(valid, cniapi.Interface{ContainerID: a.ContainerID, IfName: a.IfName})
+	}
+	if c.conf.Bridge != "" {
+		if err := deleteStaleVeths(c.conf.Name, valid); err != nil {
+			return err
+		}
+	}
+	return errors.Join(c.tellIPAM(ctx, "GC"), c.agent.Collect(ctx, c.conf.Name, valid))
+}
+
+// status never reports limited connectivity: running pods keep their verdicts
+// without the agent.
+func (c *call) status(ctx context.Context) error {
+	err := c.agent.Status(ctx)
+	if err == nil && c.conf.Bridge != "" {
+		err = errors.Join(requireBridgeNetfilter(), c.tellIPAM(ctx, "STATUS"))
+	}
+	if err == nil {
+		return nil
+	}
+	if coded, ok := errors.AsType[*types.Error](err); ok && coded.Code == types.ErrLimitedConnectivity {
+		return coded
+	}
+	return types.NewError(types.ErrPluginNotAvailable, "picket-cni cannot start pods", err.Error())
+}
