@@ -1,0 +1,148 @@
+package lab
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"golang.org/x/net/icmp"
+	"golang.org/x/net/ipv4"
+	"golang.org/x/net/ipv6"
+	"golang.org/x/sys/unix"
+)
+
+// Serve starts servers in both families, which last as long as the endpoint.
+// TCP and UDP servers echo; an SCTP server answers INIT. A probe does this for
+// its To, so Serve is for a Service's other backends and for a test's own packets.
+func Serve(e Endpoint, protocol Protocol, ports ...int) error {
+	ns, err := netnsOf(e)
+	if err != nil {
+		return err
+	}
+	for _, f := range Families {
+		for _, port := range ports {
+			if err := ns.serve(protocol, f, port); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (n *Netns) serve(protocol Protocol, f Family, port int) error {
+	if protocol != ICMP && (port < 1 || port > 65535) {
+		return fmt.Errorf("%s port %d is out of range", protocol, port)
+	}
+	if protocol != UDP {
+		// For TCP, only a raw socket sees a SYN whose answer is lost.
+		raw, err := n.socket(socketKey{protocol, f, 0})
+		if err != nil {
+			return err
+		}
+		if protocol != TCP {
+			raw.ports.Store(uint16(port), nil)
+			return nil
+		}
+	}
+	_, err := n.socket(socketKey{protocol, f, port})
+	return err
+}
+
+// handle notes a probe's arrival or answer, and answers where the kernel does
+// not. An answer that cannot be sent shows in the probe's outcome.
+func (s *socket) handle(p packet) {
+	prober := s.ns.prober
+	switch s.key.protocol {
+	case TCP:
+		if len(p.data) >= 8 {
+			prober.arrived(binary.BigEndian.Uint32(p.data[4:]), s.ns, p)
+		}
+	case UDP:
+		switch m := decodeMessage(p.data); m.magic {
+		case flowMagic:
+			if flow := prober.flow(m.id); flow != nil {
+				flow.serverGot(m, func(data []byte) error { return s.send(data, p.local, p.from) }, nil)
+			}
+			return
+		case probeMagic:
+			prober.arrived(m.id, s.ns, p)
+		}
+		_ = s.send(p.data, p.local, p.from)
+	case SCTP:
+		switch h := decodeHandshake(p.data); h.chunk {
+		case sctpInit:
+			prober.arrived(h.ownTag, s.ns, p)
+			if _, served := s.ports.Load(h.dstPort); served {
+				ack := handshake{srcPort: h.dstPort, dstPort: h.srcPort, verificationTag: h.ownTag, ownTag: ^h.ownTag, chunk: sctpInitAck}
+				_ = s.send(ack.encode(), p.local, p.from)
+			}
+		case sctpInitAck:
+			prober.answered(h.verificationTag)
+		}
+	case ICMP:
+		s.handleICMP(p)
+	}
+}
+
+func echoRequestType(f Family) icmp.Type {
+	return [...]icmp.Type{ipv4.ICMPTypeEcho, ipv6.ICMPTypeEchoRequest}[f]
+}
+
+func (s *socket) handleICMP(p packet) {
+	parsed, err := icmp.ParseMessage(protocolNumber(ICMP, s.key.family), p.data)
+	if err != nil {
+		return
+	}
+	echo, ok := parsed.Body.(*icmp.Echo)
+	if !ok {
+		return
+	}
+	switch m := decodeMessage(echo.Data); {
+	case m.magic != probeMagic:
+	case parsed.Type == echoRequestType(s.key.family):
+		s.ns.prober.arrived(m.id, s.ns, p)
+	default:
+		s.ns.prober.answered(m.id)
+	}
+}
+
+func (s *socket) acceptAll(listener int) {
+	for {
+		fd, _, err := unix.Accept4(listener, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+		if errors.Is(err, unix.ECONNABORTED) {
+			continue
+		}
+		if err != nil {
+			return
+		}
+		conn := os.NewFile(uintptr(fd), "connection in "+s.ns.name)
+		s.conns.Store(conn, nil)
+		go func() {
+			defer s.conns.Delete(conn)
+			defer conn.Close()
+			s.converse(conn)
+		}()
+	}
+}
+
+// converse echoes, unless the client opens a flow.
+func (s *socket) converse(conn *os.File) {
+	data := make([]byte, messageSize)
+	size, err := conn.Read(data)
+	if err != nil {
+		return
+	}
+	if m := decodeMessage(data[:size]); m.magic == flowMagic {
+		if flow := s.ns.prober.flow(m.id); flow != nil {
+			flow.serverGot(m, writerTo(conn), conn)
+			flow.ends[serverEnd].receive(conn)
+		}
+		return
+	}
+	if _, err := conn.Write(data[:size]); err == nil {
+		// The wrappers hide the methods that would take a buffer of their own.
+		_, _ = io.CopyBuffer(struct{ io.Writer }{conn}, struct{ io.Reader }{conn}, make([]byte, 4096))
+	}
+}
