@@ -2,8 +2,10 @@ package cni
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"time"
 
@@ -11,6 +13,7 @@ import (
 	current "github.com/containernetworking/cni/pkg/types/100"
 
 	"picket.dev/picket/pkg/cniapi"
+	"picket.dev/picket/pkg/cniconf"
 )
 
 // undoTimeout bounds each step of undoing a failed ADD, whose own time may be up.
@@ -50,7 +53,7 @@ func (c *call) enforce(ctx context.Context, box *sandbox, result *current.Result
 			return err
 		}
 		c.log.Debug("Asking the agent to enforce", "attachment", attachment)
-		if err := c.agent.Add(ctx, attachment); err != nil {
+		if err := c.unlessUninstalled(c.agent.Add(ctx, attachment)); err != nil {
 			c.undoEnforce(attachments[:i+1])
 			return err
 		}
@@ -113,6 +116,19 @@ func (c *call) release(ctx context.Context, ifName string) error {
 	return err
 }
 
+// unlessUninstalled drops the error of an absent agent if Picket has left the
+// node, so that a leftover entry cannot block pods for ever.
+func (c *call) unlessUninstalled(err error) error {
+	if !isUnavailable(err) {
+		return err
+	}
+	if binary, _ := os.Executable(); !cniconf.Uninstalled(binary, c.conf.Socket) {
+		return err
+	}
+	c.log.Warn("Picket is not installed on this node any more: no policy is enforced for new pods")
+	return nil
+}
+
 func isUnavailable(err error) bool {
 	coded, ok := errors.AsType[*types.Error](err)
 	return ok && coded.Code == types.ErrTryAgainLater
@@ -142,7 +158,7 @@ func (c *call) check(ctx context.Context) error {
 		return err
 	}
 	for _, attachment := range attachments {
-		if err := c.agent.Check(ctx, attachment); err != nil {
+		if err := c.unlessUninstalled(c.agent.Check(ctx, attachment)); err != nil {
 			return err
 		}
 	}
@@ -150,8 +166,21 @@ func (c *call) check(ctx context.Context) error {
 }
 
 func (c *call) gc(ctx context.Context) error {
+	if c.conf.ValidAttachments == nil && c.conf.Attachments != nil {
+		// IPAM plugins know only the later name.
+		c.conf.ValidAttachments = c.conf.Attachments
+		var keys map[string]json.RawMessage
+		err := json.Unmarshal(c.args.StdinData, &keys)
+		if err != nil {
+			return err
+		}
+		keys["cni.dev/valid-attachments"] = keys["cni.dev/attachments"]
+		if c.args.StdinData, err = json.Marshal(keys); err != nil {
+			return err
+		}
+	}
 	var valid []cniapi.Interface
-	for _, a := range slices.Concat(c.conf.ValidAttachments, c.conf.Attachments) {
+	for _, a := range c.conf.ValidAttachments {
 		valid = append(valid, cniapi.Interface{ContainerID: a.ContainerID, IfName: a.IfName})
 	}
 	if c.conf.Bridge != "" {
@@ -159,13 +188,13 @@ func (c *call) gc(ctx context.Context) error {
 			return err
 		}
 	}
-	return errors.Join(c.tellIPAM(ctx, "GC"), c.agent.Collect(ctx, c.conf.Name, valid))
+	return errors.Join(c.tellIPAM(ctx, "GC"), c.unlessUninstalled(c.agent.Collect(ctx, c.conf.Name, valid)))
 }
 
 // status never reports limited connectivity: running pods keep their verdicts
 // without the agent.
 func (c *call) status(ctx context.Context) error {
-	err := c.agent.Status(ctx)
+	err := c.unlessUninstalled(c.agent.Status(ctx))
 	if err == nil && c.conf.Bridge != "" {
 		err = errors.Join(requireBridgeNetfilter(), c.tellIPAM(ctx, "STATUS"))
 	}
