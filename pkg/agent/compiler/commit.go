@@ -1,0 +1,328 @@
+package compiler
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+
+	"picket.dev/picket/pkg/agent/table"
+)
+
+// ErrTooLarge is the fault of a policy that was cut to keep within the budget.
+var ErrTooLarge = errors.New("its rules are too large for this node's tables")
+
+const (
+	// minSpareWords lets a small cluster's image take many changes.
+	minSpareWords = 32 << 10
+	// recentGenerations is how many generations' rule IDs can be looked up.
+	recentGenerations = 4
+)
+
+// output is the image and the tables in it.
+type output struct {
+	memory     Memory
+	image      *table.Image
+	root       table.Root
+	rootAt     table.Offset
+	generation *generation
+	recent     [recentGenerations][]activeRule
+}
+
+// Result says what a commit did.
+type Result struct {
+	// Switched means that the rules of some local pod changed.
+	Switched bool
+	// Rebuilt means that the image was written out whole.
+	Rebuilt bool
+	// Withdrawn are addresses that a published pod gave up, and Published are
+	// those that now have another owner than before.
+	Withdrawn, Published []netip.Addr
+}
+
+// Commit puts all changes in force. On an error the previous state stays in
+// force, and the next Commit tries again.
+func (c *Compiler) Commit() (Result, error) {
+	result := Result{Switched: c.refreshLocals(), Withdrawn: c.withdrawn, Published: c.published}
+	defer c.clearChanges()
+
+	newRules := result.Switched || c.generation == nil
+	for l := range c.changedLocals {
+		newRules = newRules || slices.ContainsFunc(l.profiles(), func(p *profile) bool { return !c.generation.has(p) })
+	}
+	// New rules and moved peers must take effect at the same instant, and only
+	// a new image can do that.
+	if c.image != nil && c.image.Live() && c.lastIdentity < math.MaxInt32 && (!newRules || len(c.moved) == 0) {
+		if !newRules && len(c.moved)+len(c.movedLocally)+len(c.changedLocals)+len(c.removedDevices) == 0 {
+			return result, nil
+		}
+		if c.update(newRules) {
+			return result, nil
+		}
+	}
+	result.Rebuilt = true
+	return result, c.rebuild()
+}
+
+func (c *Compiler) clearChanges() {
+	// New maps, because one that held a whole cluster stays slow to go through.
+	c.moved, c.movedLocally, c.rematch = map[table.Key]struct{}{}, map[table.Key]struct{}{}, map[string]bool{}
+	c.born, c.withdrawn, c.published, c.removedDevices = nil, nil, nil, nil
+	clear(c.changedLocals)
+}
+
+// refreshLocals brings the local pods up to date, and reports whether one that
+// already had its rules now has others.
+func (c *Compiler) refreshLocals() (switched bool) {
+	for address := range c.moved {
+		for _, l := range c.localsAt[address] {
+			c.changedLocals[l] = struct{}{}
+		}
+	}
+	if len(c.rematch)+len(c.changedLocals) == 0 && c.hold == nil {
+		return false
+	}
+	var hold *policy
+	for _, l := range c.locals {
+		rematch := l.subjectOf == nil || c.rematch[""] || c.rematch[l.Namespace]
+		if _, changed := c.changedLocals[l]; !changed && !rematch && l.published {
+			continue
+		}
+		if rematch {
+			c.match(l)
+			c.changedLocals[l] = struct{}{}
+		}
+		wasHeld := l.hold
+		if l.hold = nil; c.locate(l) {
+			if hold == nil {
+				hold = c.holdPolicy()
+			}
+			l.hold = hold
+		}
+		if rematch || l.hold != wasHeld {
+			switched = c.reprofile(l) && l.profiled || switched
+			l.profiled = true
+		}
+	}
+	c.hold = hold
+	return switched
+}
+
+// update changes the live image in an order that is right at every step. It
+// reports false, with some steps not taken, if the image has to be rebuilt.
+func (c *Compiler) update(newRules bool) bool {
+	if newRules {
+		if !c.addGeneration() || !c.image.Live() {
+			return false
+		}
+		c.publish()
+	} else {
+		g := c.generation
+		for _, id := range c.born {
+			if id.claims > 0 && !c.setPod(id.number, g.asPeer(id.traits, g.wholeNamespacePeers(id.namespace))) {
+				return false
+			}
+		}
+		for l := range c.changedLocals {
+			if !c.setPod(l.number, g.asLocal(l, c.traitsOf(l))) {
+				return false
+			}
+		}
+	}
+
+	for _, device := range c.removedDevices {
+		if !c.hasDevice(device) {
+			c.root.Devices.Set(table.NumberKey(uint32(device)), 0)
+		}
+	}
+	for l := range c.changedLocals {
+		c.setDevice(l)
+	}
+	for _, addresses := range []map[table.Key]struct{}{c.moved, c.movedLocally} {
+		for address := range addresses {
+			c.setAddress(address)
+		}
+	}
+	c.image.Publish(c.rootAt)
+	return c.image.Live()
+}
+
+// setPod reports false where the entry would be wrong or has no room.
+func (c *Compiler) setPod(identity uint32, pod table.Pod) bool {
+	if c.generation.overBudget() {
+		return false
+	}
+	c.root.Identities.Set(table.NumberKey(identity), uint32(c.image.AddPod(pod)))
+	return c.image.Live()
+}
+
+func (c *Compiler) hasDevice(device int) bool {
+	for _, l := range c.locals {
+		if l.Device == device {
+			return true
+		}
+	}
+	return false
+}
+
+func (c *Compiler) setDevice(l *local) {
+	if l.Device == 0 || l.deviceIn == c.root.Devices {
+		return
+	}
+	device := table.Device{Identity: l.number, MAC: l.MAC, Bridged: l.Bridged, Forwards: l.Forwards, Addresses: l.keys()}
+	c.root.Devices.Set(table.NumberKey(uint32(l.Device)), uint32(c.image.AddDevice(device)))
+	l.deviceIn = c.root.Devices
+}
+
+// setAddress prefers a local attachment to the controller's word, and both to
+// an alias.
+func (c *Compiler) setAddress(address table.Key) {
+	var identity uint32
+	if owner := c.owner(address); owner != nil {
+		identity = owner.identity.number
+	}
+	for _, l := range c.localsAt[address] {
+		if identity == 0 || slices.Contains(l.Addresses, address.Addr()) {
+			identity = l.number
+		}
+	}
+	c.root.Addresses.Set(address, identity)
+}
+
+// vacate takes a local pod off its addresses and its device.
+func (c *Compiler) vacate(l *local) {
+	for _, address := range l.keys() {
+		c.movedLocally[address] = struct{}{}
+		if c.localsAt[address] = slices.DeleteFunc(c.localsAt[address], func(o *local) bool { return o == l }); len(c.localsAt[address]) == 0 {
+			delete(c.localsAt, address)
+		}
+	}
+	if l.Device != 0 {
+		c.removedDevices, l.deviceIn = append(c.removedDevices, l.Device), nil
+	}
+}
+
+// addGeneration compiles the local rules into the image, for publish. It
+// reports false if they are over budget.
+func (c *Compiler) addGeneration() bool {
+	var profiles []*profile
+	for _, l := range c.locals {
+		profiles = append(profiles, l.profiles()...)
+	}
+	g := newGeneration(c.image, profiles, c.options.Budget)
+	c.generation = g
+	c.root.AnyRow, c.root.Blocks = g.row(g.anyPeer, nil), g.blocks(g.byBlock, nil)
+
+	type entry struct {
+		identity uint32
+		pod      table.Offset
+	}
+	var entries []entry
+	pods := map[table.Pod]table.Offset{}
+	add := func(identity uint32, pod table.Pod) {
+		if pods[pod] == 0 {
+			pods[pod] = c.image.AddPod(pod)
+		}
+		if at := pods[pod]; at != 0 {
+			entries = append(entries, entry{identity, at})
+		}
+	}
+	for _, l := range c.locals {
+		add(l.number, g.asLocal(l, c.traitsOf(l)))
+	}
+	g.eachConcerned(c.namespaces, func(n *namespace) {
+		matched := g.wholeNamespacePeers(n)
+		for _, id := range n.identities {
+			add(id.number, g.asPeer(id.traits, matched))
+		}
+	})
+	c.root.Identities = c.image.AddHash(len(entries))
+	for _, e := range entries {
+		c.root.Identities.Set(table.NumberKey(e.identity), uint32(e.pod))
+	}
+	return !g.overBudget()
+}
+
+func (c *Compiler) publish() {
+	c.root.Generation++
+	c.recent[c.root.Generation%recentGenerations] = c.generation.rules
+	c.rootAt = c.image.AddRoot(c.root)
+	c.image.Publish(c.rootAt)
+}
+
+// rebuild writes a new image, which sheds all that the old one has outlived.
+func (c *Compiler) rebuild() error {
+	c.lastIdentity = 0
+	for _, l := range c.locals {
+		l.number = c.nextIdentity()
+	}
+	for _, n := range c.namespaces {
+		for _, id := range n.identities {
+			id.number = c.nextIdentity()
+		}
+	}
+	addresses := len(c.claims) + len(c.localsAt)
+	for {
+		c.image = table.NewImage(c.image, table.HashWords(addresses)+minSpareWords)
+		if c.addGeneration() {
+			break
+		}
+		if err := c.cutHeaviest(); err != nil {
+			return err
+		}
+	}
+	ruleWords := c.image.Len()
+	c.root.Addresses, c.root.Devices = c.image.AddHash(addresses), c.image.AddHash(2*len(c.locals))
+	for _, l := range c.locals {
+		c.setDevice(l)
+	}
+	for address := range c.claims {
+		c.setAddress(address)
+	}
+	for address := range c.localsAt {
+		c.setAddress(address)
+	}
+	c.publish()
+
+	// With spare room in proportion, rebuilds cost a constant for each word
+	// written between them.
+	words := c.image.Len() + max(2*ruleWords, c.image.Len()/4, minSpareWords)
+	if words > table.MaxWords || !c.image.Complete() {
+		return fmt.Errorf("%d addresses do not fit the tables", addresses)
+	}
+	if err := c.memory.Replace(words, c.image.MoveTo); err != nil {
+		c.image.Detach()
+		return err
+	}
+	return nil
+}
+
+// cutHeaviest makes the policy that cost most allow nothing.
+func (c *Compiler) cutHeaviest() error {
+	var heaviest *policy
+	for _, r := range c.generation.rules[1:] {
+		p := r.policy
+		p.heavy = p.heavy || p.cost > c.options.Budget/16
+		if p.fault == nil && p.stage != stageHold && p.stage != stageIsolation && (heaviest == nil || p.cost > heaviest.cost) {
+			heaviest = p
+		}
+	}
+	if heaviest == nil {
+		return errors.New("the node's pods do not fit the tables even with no rules")
+	}
+	heaviest.heavy = true
+	heaviest.fail(ErrTooLarge)
+	return nil
+}
+
+// pardon gives the policies that were cut another try, since what crowded them
+// out may be gone.
+func (c *Compiler) pardon() {
+	for _, p := range c.policies {
+		if errors.Is(p.fault, ErrTooLarge) {
+			p.id, p.rules, p.fault = c.nextPolicyID(), nil, nil
+			c.rematch[p.spec.Subject.Namespace] = true
+		}
+	}
+}

@@ -1,0 +1,231 @@
+package compiler
+
+import (
+	"encoding/binary"
+	"slices"
+
+	"picket.dev/picket/pkg/agent/table"
+	"picket.dev/picket/pkg/apis/picket/v1alpha1"
+)
+
+// generation is the local rules, compiled. It is built aside and switched to in
+// one step. After that it only learns what its rules make of new identities.
+type generation struct {
+	image *table.Image
+	// rules are indexed by ID, which is their order of evaluation.
+	rules    []activeRule
+	profiles []*profile
+	numbers  map[string]table.Profile
+
+	// The rules by the kind of peer that they have.
+	anyPeer, byBlock, byBlockAndName []ruleID
+	inNamespace                      map[string][]*peer
+	inSelected                       []*peer
+	inSet                            map[v1alpha1.SetID][]*peer
+	// scopes holds every pod peer's scope that is more than a name.
+	scopes map[string]scope
+	named  map[string]bool
+
+	egressNames portNames
+
+	// What has been written, by what it was made from.
+	classes, rows, portTables, namedBlocks map[string]table.Offset
+
+	// work counts the steps and words spent, against the budget.
+	work, budget int
+}
+
+type ruleID int32
+
+type activeRule struct {
+	*rule
+	profiles []table.Profile
+}
+
+// peer is a pod peer that some rules share.
+type peer struct {
+	number int
+	scope  scope
+	rules  []ruleID
+}
+
+func newGeneration(image *table.Image, profiles []*profile, budget int) *generation {
+	g := &generation{
+		image: image, budget: budget, rules: make([]activeRule, 1), profiles: make([]*profile, 1),
+		numbers: map[string]table.Profile{}, inNamespace: map[string][]*peer{}, inSet: map[v1alpha1.SetID][]*peer{},
+		scopes: map[string]scope{}, named: map[string]bool{}, egressNames: portNames{},
+		classes: map[string]table.Offset{}, rows: map[string]table.Offset{},
+		portTables: map[string]table.Offset{}, namedBlocks: map[string]table.Offset{},
+	}
+	users := map[*policy]*[2][]table.Profile{}
+	var policies []*policy
+	for _, profile := range profiles {
+		if g.numbers[profile.key] != 0 {
+			continue
+		}
+		number := table.Profile(len(g.profiles))
+		g.profiles, g.numbers[profile.key] = append(g.profiles, profile), number
+		for _, p := range profile.policies {
+			if users[p] == nil {
+				users[p], p.cost = new([2][]table.Profile), 0
+				policies = append(policies, p)
+			}
+			users[p][profile.direction] = append(users[p][profile.direction], number)
+		}
+	}
+	slices.SortFunc(policies, comparePolicies)
+	peers := map[peerKey]*peer{}
+	for _, p := range policies {
+		for direction, profiles := range users[p] {
+			if len(profiles) > 0 {
+				for _, r := range p.parsed(table.Direction(direction)) {
+					g.activate(activeRule{r, profiles}, peers)
+				}
+			}
+		}
+	}
+	return g
+}
+
+func (g *generation) activate(r activeRule, peers map[peerKey]*peer) {
+	id := ruleID(len(g.rules))
+	g.rules = append(g.rules, r)
+	if r.allPeers {
+		g.anyPeer = append(g.anyPeer, id)
+	} else if len(r.ranges) > 0 {
+		g.byBlock = append(g.byBlock, id)
+	}
+	if r.direction == table.Egress && len(r.names) > 0 {
+		g.egressNames.add(r.rule)
+		if r.allPeers || len(r.ranges) > 0 {
+			g.byBlockAndName = append(g.byBlockAndName, id)
+		}
+	}
+	for _, pods := range r.pods {
+		shared := peers[pods.key]
+		if shared == nil {
+			shared = &peer{number: len(peers), scope: pods.scope}
+			peers[pods.key] = shared
+			g.index(pods.key, shared)
+		}
+		shared.rules = append(shared.rules, id)
+	}
+}
+
+func (g *generation) index(key peerKey, p *peer) {
+	switch {
+	case key.set != "":
+		g.inSet[key.set] = append(g.inSet[key.set], p)
+	case p.scope.name != "":
+		g.inNamespace[p.scope.name] = append(g.inNamespace[p.scope.name], p)
+	default:
+		g.inSelected = append(g.inSelected, p)
+	}
+	if p.scope.name != "" {
+		g.named[p.scope.name] = true
+	} else {
+		g.scopes[key.scope] = p.scope
+	}
+}
+
+func (g *generation) has(p *profile) bool { return g.numbers[p.key] != 0 }
+
+func (g *generation) overBudget() bool { return g.work > g.budget }
+
+func (g *generation) charge(id ruleID, work int) {
+	g.work += work
+	g.rules[id].policy.cost += work
+}
+
+// eachConcerned visits the namespaces that may hold peers of the rules.
+func (g *generation) eachConcerned(namespaces map[string]*namespace, visit func(*namespace)) {
+	if len(g.scopes) == 0 && len(g.byBlockAndName) == 0 {
+		for name := range g.named {
+			if n := namespaces[name]; n != nil {
+				visit(n)
+			}
+		}
+		return
+	}
+	for _, n := range namespaces {
+		concerned := len(g.byBlockAndName) > 0 || g.named[n.name]
+		for _, s := range g.scopes {
+			if concerned = concerned || s.covers(n); concerned {
+				break
+			}
+		}
+		if concerned {
+			visit(n)
+		}
+	}
+}
+
+// wholeNamespacePeers returns the peers that take in all of a namespace's pods.
+func (g *generation) wholeNamespacePeers(n *namespace) []*peer {
+	var found []*peer
+	for _, candidates := range [][]*peer{g.inNamespace[n.name], g.inSelected} {
+		for _, p := range candidates {
+			if p.scope.covers(n) {
+				found = append(found, p)
+			}
+		}
+	}
+	return slices.Clip(found)
+}
+
+// asPeer returns what the rules make of a pod, given its namespace's peers.
+// Pods that match the same peers are one class, and share their rows.
+func (g *generation) asPeer(t traits, matched []*peer) table.Pod {
+	for _, set := range t.sets {
+		for _, p := range g.inSet[set] {
+			if p.scope.covers(t.namespace) {
+				matched = append(matched, p)
+			}
+		}
+	}
+	var pod table.Pod
+	ports := g.egressNames.filter(t.ports)
+	portsKey := appendPorts(nil, ports)
+	if len(ports) > 0 {
+		pod.NamedBlocks = once(g.namedBlocks, portsKey, func() table.Offset { return g.blocks(g.byBlockAndName, ports) })
+	}
+	if len(matched) == 0 {
+		return pod
+	}
+	key := binary.AppendUvarint(make([]byte, 0, 64), uint64(len(matched)))
+	for _, p := range matched {
+		key = binary.AppendUvarint(key, uint64(p.number))
+	}
+	pod.Row = once(g.classes, append(key, portsKey...), func() table.Offset {
+		var rules []ruleID
+		for _, p := range matched {
+			rules = append(rules, p.rules...)
+		}
+		slices.Sort(rules)
+		return g.row(slices.Compact(rules), ports)
+	})
+	return pod
+}
+
+func (g *generation) asLocal(l *local, t traits) table.Pod {
+	pod := g.asPeer(t, g.wholeNamespacePeers(t.namespace))
+	for _, direction := range directions {
+		if p := l.enforced[direction]; p != nil {
+			pod.Enforced[direction] = g.numbers[p.key]
+		}
+		if p := l.audited[direction]; p != nil {
+			pod.Audited[direction] = g.numbers[p.key]
+		}
+	}
+	return pod
+}
+
+// once returns what was written for a key, and writes it the first time.
+func once(written map[string]table.Offset, key []byte, write func() table.Offset) table.Offset {
+	at, ok := written[string(key)]
+	if !ok {
+		at = write()
+		written[string(key)] = at
+	}
+	return at
+}
