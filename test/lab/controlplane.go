@@ -3,6 +3,7 @@ package lab
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"path/filepath"
@@ -125,7 +126,7 @@ func (l *Lab) startControllerManager(ctx context.Context) error {
 	}
 	return p.waitUntil(ctx, func(context.Context) error {
 		if !strings.Contains(p.Log(), "Caches are synced") {
-			return fmt.Errorf("no cache is synced yet")
+			return errors.New("no cache is synced yet")
 		}
 		return nil
 	})

@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -87,8 +88,15 @@ func (h *Host) boot() (err error) {
 
 func (h *Host) halt() {
 	h.lifeline.Close()
-	_ = h.init.Wait() // Whatever its status, the host is gone.
-	h.pidfd.Close()
+	defer h.pidfd.Close()
+	ended := make(chan error, 1)
+	go func() { ended <- h.init.Wait() }()
+	select {
+	case <-ended:
+	case <-time.After(10 * time.Second):
+		// Its processes are dead, but PID 1 lingers until each has been waited for.
+		fmt.Fprintf(os.Stderr, "host %s is slow to end: was a command started and never waited for?\n", h.Name)
+	}
 }
 
 func (h *Host) close() {
@@ -139,9 +147,13 @@ func enter(pidfd *os.File, fn func() error) error {
 // KUBECONFIG is the administrator's. Start it inside Enter. A bare name is
 // looked for in the checkout's bin, among the lab's tools, then on PATH.
 func (h *Host) Command(ctx context.Context, program string, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, h.lab.findProgram(program), args...)
-	cmd.Env = []string{"PATH=" + strings.Join(h.lab.path, ":"), "HOME=" + h.Dir, "KUBECONFIG=" + h.lab.Kubeconfig}
+	cmd := exec.CommandContext(ctx, findProgram(h.lab.path, program), args...)
+	cmd.Env = h.env()
 	return cmd
+}
+
+func (h *Host) env() []string {
+	return []string{"PATH=" + strings.Join(h.lab.path, ":"), "HOME=" + h.Dir, "KUBECONFIG=" + h.lab.Kubeconfig}
 }
 
 // Run runs a program on the host and returns its standard output. An error

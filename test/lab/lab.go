@@ -199,9 +199,9 @@ func (l *Lab) Close() error {
 // Path returns the absolute path of a file in the checkout.
 func (l *Lab) Path(relative string) string { return filepath.Join(l.checkout, relative) }
 
-func (l *Lab) findProgram(name string) string {
+func findProgram(dirs []string, name string) string {
 	if !strings.Contains(name, "/") {
-		for _, dir := range l.path {
+		for _, dir := range dirs {
 			if path, err := exec.LookPath(filepath.Join(dir, name)); err == nil {
 				return path
 			}

@@ -209,7 +209,7 @@ func (n *Node) join(ctx context.Context) error {
 // StartKubeProxy returns when the node reaches the API server through its Service.
 func (n *Node) StartKubeProxy(ctx context.Context, mode ProxyMode) (err error) {
 	program := map[ProxyMode]string{IPTables: "iptables", NFTables: "nft"}[mode]
-	if _, err := exec.LookPath(n.lab.findProgram(program)); err != nil {
+	if _, err := exec.LookPath(findProgram(n.lab.path, program)); err != nil {
 		return fmt.Errorf("kube-proxy needs the %s package: %w", mode, err)
 	}
 	// The zeros keep kube-proxy away from machine-wide settings.

@@ -1,10 +1,13 @@
 package lab
 
 import (
+	"bufio"
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"os"
 
 	"golang.org/x/net/icmp"
@@ -14,8 +17,9 @@ import (
 )
 
 // Serve starts servers in both families, which last as long as the endpoint.
-// TCP and UDP servers echo; an SCTP server answers INIT. A probe does this for
-// its To, so Serve is for a Service's other backends and for a test's own packets.
+// TCP and UDP servers echo, TCP ones also answer an HTTP GET, and SCTP ones
+// answer INIT. A probe does this for its To, so Serve is for a Service's other
+// backends and for a test's own packets.
 func Serve(e Endpoint, protocol Protocol, ports ...int) error {
 	ns, err := netnsOf(e)
 	if err != nil {
@@ -127,7 +131,7 @@ func (s *socket) acceptAll(listener int) {
 	}
 }
 
-// converse echoes, unless the client opens a flow.
+// converse echoes, unless the client opens a flow or speaks HTTP.
 func (s *socket) converse(conn *os.File) {
 	data := make([]byte, messageSize)
 	size, err := conn.Read(data)
@@ -138,6 +142,12 @@ func (s *socket) converse(conn *os.File) {
 		if flow := s.ns.prober.flow(m.id); flow != nil {
 			flow.serverGot(m, writerTo(conn), conn)
 			flow.ends[serverEnd].receive(conn)
+		}
+		return
+	}
+	if bytes.HasPrefix(data, []byte("GET /")) {
+		if _, err := http.ReadRequest(bufio.NewReader(io.MultiReader(bytes.NewReader(data[:size]), conn))); err == nil {
+			fmt.Fprintf(conn, "HTTP/1.0 200 OK\r\n\r\nHello from %s\n", s.ns.name)
 		}
 		return
 	}
