@@ -121,7 +121,11 @@ func running(pod *corev1.Pod) bool { return pod.Status.Phase == corev1.PodRunnin
 
 func (g *Generator) createPod() (Event, bool) {
 	pod := g.pod(g.meta(pick(g, namespaceNames), ""), pick(g, g.options.Nodes).Name)
-	pod.Spec.HostNetwork = g.chance(0.1)
+	if g.chance(0.1) {
+		// Here every port is a host port, and those may not repeat.
+		pod.Spec.HostNetwork, pod.Spec.Containers, pod.Spec.InitContainers = true, pod.Spec.Containers[:1], nil
+		pod.Spec.Containers[0].Ports = []corev1.ContainerPort{{Name: pick(g, portNames), ContainerPort: pick(g, Ports)}}
+	}
 	roomy := len(g.cluster.Pods) < len(g.options.Nodes)*(podsPerNode+1)
 	return Event{What: "create pod", New: pod}, roomy && (g.chance(0.1) || g.start(pod))
 }
