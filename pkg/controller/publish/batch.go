@@ -1,6 +1,7 @@
 package publish
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
 	"time"
@@ -81,9 +82,8 @@ func (p *Publisher) planBatch(b *batch) *Write {
 		pods += len(group.Pods)
 	}
 	spec.Summary = count(pods, "pod")
-	if position := p.options.Sources.Positions()[PodsResource]; position != "" {
-		spec.Observed = map[string]string{PodsResource: position}
-	}
+	spec.Observed = p.options.Sources.Positions()
+	maps.DeleteFunc(spec.Observed, func(resource, _ string) bool { return resource != PodsResource && resource != ClaimsResource })
 	p.budget.charge(envelopeBytes + sizeOf(groups))
 	for _, addr := range addrs {
 		if p.listed[addr] != b {

@@ -48,7 +48,7 @@ func (p *Publisher) revisePolicy(key resolve.PolicyKey) {
 		p.forget(r)
 		return
 	}
-	v := &revision{source: policy, last: r.want, outcome: Outcome{Source: policy.Source, Published: true, Fault: policy.Fault}}
+	v := &revision{source: policy, last: r.want, outcome: Outcome{Source: policy.Source, Published: true, Audit: policy.Audit, Fault: policy.Fault}}
 	p.round.policies[r] = v
 	if size, over := oversize(policy); over {
 		p.wantPolicy(r, p.standIn(v, fmt.Sprintf("it resolves to %d bytes, and the limit is %d", size, MaxRecordBytes)))

@@ -38,7 +38,8 @@ type Options struct {
 
 // Sources is what feeds the resolver.
 type Sources interface {
-	// Positions maps each resource to the resourceVersion that has been applied.
+	// Positions returns a new map of each resource to the resourceVersion that
+	// has been applied.
 	Positions() map[string]string
 	// Reached reports whether the resolver is at least as fresh as earlier
 	// leaders were, by the positions that they left in the records.
@@ -47,8 +48,11 @@ type Sources interface {
 	Complete() bool
 }
 
-// PodsResource is the one position that a batch has room for.
-const PodsResource = "pods"
+// The resources that a batch's addresses come from, and whose positions it holds.
+const (
+	PodsResource   = "pods"
+	ClaimsResource = "policynodes"
+)
 
 type upToDate struct{}
 
@@ -61,6 +65,8 @@ type Outcome struct {
 	Source v1alpha1.Source
 	// Published is false when an earlier version or a stub stands in for it.
 	Published bool
+	// Audit says that it is out of enforcement.
+	Audit bool
 	// Fault says why not all of it is enforced as written, if so.
 	Fault string
 }

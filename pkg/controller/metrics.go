@@ -1,0 +1,80 @@
+package controller
+
+import (
+	"time"
+
+	"golang.org/x/time/rate"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/component-base/metrics"
+	"k8s.io/component-base/metrics/legacyregistry"
+	"k8s.io/klog/v2"
+
+	"picket.dev/picket/pkg/apis/picket/v1alpha1"
+	"picket.dev/picket/pkg/controller/publish"
+)
+
+const subsystem = "picket_controller"
+
+func register[M metrics.Registerable](metric M) M {
+	legacyregistry.MustRegister(metric)
+	return metric
+}
+
+func gauge(name, help string) *metrics.Gauge {
+	return register(metrics.NewGauge(&metrics.GaugeOpts{Subsystem: subsystem, Name: name, Help: help}))
+}
+
+var (
+	leaderGauge   = gauge("leader", "1 while this controller publishes.")
+	termGauge     = gauge("term", "This leader's term.")
+	seqGauge      = gauge("checkpoint_seq", "The number of the last checkpoint.")
+	policiesGauge = gauge("policies", "Source policies of all kinds.")
+	faultyGauge   = gauge("faulty_policies", "Policies that are not enforced as written.")
+	podsGauge     = gauge("pods", "Pods that have a place in a batch.")
+	backlogGauge  = gauge("backlog", "Records that are due a write.")
+
+	writesTotal = register(metrics.NewCounterVec(&metrics.CounterOpts{
+		Subsystem: subsystem, Name: "writes_total", Help: "Writes of records, by type, verb and result.",
+	}, []string{"type", "verb", "result"}))
+	publishSeconds = register(metrics.NewHistogramVec(&metrics.HistogramOpts{
+		Subsystem: subsystem, Name: "publish_seconds", Help: "Time from seeing a change to having written it.",
+		Buckets: metrics.ExponentialBuckets(0.001, 2, 16),
+	}, []string{"type"}))
+
+	// In an outage every record fails alike.
+	failureLog = rate.Sometimes{First: 10, Interval: 5 * time.Second}
+)
+
+func observeStats(stats publish.Stats) {
+	if stats.Leading {
+		leaderGauge.Set(1)
+	}
+	termGauge.Set(float64(stats.Term))
+	seqGauge.Set(float64(stats.Seq))
+	policiesGauge.Set(float64(stats.Policies))
+	faultyGauge.Set(float64(stats.Faulty))
+	podsGauge.Set(float64(stats.Pods))
+	backlogGauge.Set(float64(stats.Backlog))
+}
+
+func observeWrite(write *publish.Write, err error) {
+	spec, result := &write.Record.Spec, "ok"
+	switch {
+	case apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err):
+		result = "conflict"
+		klog.V(2).InfoS("A record changed under a write", "verb", write.Verb, "record", write.Record.Name)
+	case err != nil:
+		result = "error"
+		failureLog.Do(func() {
+			klog.ErrorS(err, "Cannot write a record; retrying", "verb", write.Verb, "record", write.Record.Name)
+		})
+	case spec.Type == v1alpha1.RecordCheckpoint:
+		klog.V(2).InfoS("Wrote the checkpoint", "term", spec.Term, "seq", spec.Seq)
+	default:
+		klog.V(4).InfoS("Wrote a record", "verb", write.Verb, "record", write.Record.Name, "summary", spec.Summary)
+	}
+	writesTotal.WithLabelValues(string(spec.Type), string(write.Verb), result).Inc()
+	if err == nil && spec.Triggered != nil {
+		publishSeconds.WithLabelValues(string(spec.Type)).Observe(time.Since(spec.Triggered.Time).Seconds())
+	}
+}
