@@ -3,25 +3,42 @@ export CGO_ENABLED := 0
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 PKGS ?= ./...
 TESTFLAGS ?=
+IMAGE ?= picket:dev
 
 binary = bin/$(if $(filter kubectl-%,$1),$1,picket-$1)
 COMMANDS := $(notdir $(wildcard cmd/*))
 AS_ROOT := $(CURDIR)/hack/as-root.sh
 # Fills the tool cache as the caller, and tells root where it is.
 WITH_TOOLS := PICKET_CACHE=$$(go run ./hack/fetch-tools) && export PICKET_CACHE &&
+RELEASE = go run ./hack/release -version='$(VERSION)' -image='$(IMAGE)'
 
-.PHONY: build test demo generate lint clean help $(COMMANDS:%=build-%)
+.PHONY: build image push dist test test-cluster demo generate lint clean help $(COMMANDS:%=build-%)
 
 build: $(COMMANDS:%=build-%) ## Build Picket's programs into bin/
 
 $(COMMANDS:%=build-%): build-%:
 	go build -ldflags '-X picket.dev/picket/pkg/version.Version=$(VERSION)' -o $(call binary,$*) ./cmd/$*
 
+image: ## Write the image to dist/picket.tar (PLATFORMS=linux/arm64 for another machine)
+	@$(RELEASE) $(if $(PLATFORMS),-platforms='$(PLATFORMS)') image
+
+push: ## Push the image for amd64 and arm64 to IMAGE=REGISTRY/NAME:TAG
+	@$(RELEASE) -platforms='$(or $(PLATFORMS),linux/amd64 linux/arm64)' push
+
+dist: ## Write archives of the kubectl plugins and manifests to dist/ (narrow with PLATFORMS)
+	@$(RELEASE) -platforms='$(or $(PLATFORMS),linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 windows/amd64)' dist
+
 test: build ## Run unit and end-to-end tests (uses sudo; narrow with PKGS and TESTFLAGS)
 	@hack/prepare-machine.sh
 	@test -d ../shared/conformance || echo 'The Cyclonus cases will be skipped: ../shared/conformance is absent.'
 	@$(AS_ROOT) true
 	$(WITH_TOOLS) go test -exec "'$(AS_ROOT)'" -count=1 -timeout=25m $(TESTFLAGS) $(PKGS)
+
+test-cluster: override IMAGE = picket:dev
+test-cluster: image $(addprefix build-,$(filter kubectl-%,$(COMMANDS))) ## Install the image on a cluster with real kubelets, and test it (uses sudo)
+	@hack/prepare-machine.sh cluster
+	@go run ./hack/fetch-tools helm >/dev/null
+	$(WITH_TOOLS) go test -tags=cluster -exec "'$(AS_ROOT)'" -count=1 -timeout=15m $(TESTFLAGS) ./test/cluster
 
 demo: build ## Show a policy at work on two nodes (uses sudo; KEEP=1 leaves the cluster up)
 	go build -o bin/picket-demo ./test/demo
@@ -32,11 +49,11 @@ generate: ## Regenerate API code, CRDs and BPF objects (needs clang-19, llvm-19 
 	go generate ./pkg/agent/datapath
 
 lint: ## Run go vet and golangci-lint
-	go vet ./...
+	go vet -tags=cluster ./...
 	golangci-lint run ./...
 
 clean: ## Remove bin/ and dist/
 	rm -rf bin dist
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-17s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)

@@ -1,4 +1,5 @@
-// Command fetch-tools fills the lab's tool cache and prints where it is.
+// Command fetch-tools fills the lab's tool cache and prints where it is. Given
+// the argument "helm", it fetches only that, and prints its path.
 package main
 
 import (
@@ -12,6 +13,14 @@ import (
 
 func main() {
 	log.SetFlags(0)
+	if len(os.Args) == 2 && os.Args[1] == "helm" {
+		path, err := tools.Helm(context.Background(), os.Stderr)
+		if err != nil {
+			log.Fatal(err)
+		}
+		fmt.Println(path)
+		return
+	}
 	if _, err := tools.Ensure(context.Background(), os.Stderr); err != nil {
 		log.Fatal(err)
 	}

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
@@ -39,6 +40,11 @@ func (l *Lab) startControlPlane(ctx context.Context) (err error) {
 		return err
 	}
 	key := filepath.Join(l.Dir, keyFile)
+	// These wait for controllers that the lab does not run.
+	unusedAdmission := "TaintNodesByCondition"
+	if !l.options.Kubelet {
+		unusedAdmission += ",ServiceAccount"
+	}
 	l.APIServer, err = l.Control.Start("kube-apiserver", "kube-apiserver", append([]string{
 		"--etcd-servers=" + etcdURL,
 		"--advertise-address=" + l.Control.Addr(IPv4).String(),
@@ -51,8 +57,8 @@ func (l *Lab) startControlPlane(ctx context.Context) (err error) {
 		"--service-account-key-file=" + key,
 		"--service-account-signing-key-file=" + key,
 		"--allow-privileged",
-		// Both wait for controllers that a lab does not run.
-		"--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+		"--kubelet-preferred-address-types=InternalIP",
+		"--disable-admission-plugins=" + unusedAdmission,
 	}, l.options.APIServerFlags...)...)
 	if err != nil {
 		return err
@@ -118,9 +124,15 @@ func (l *Lab) ExpireWatches(ctx context.Context) error {
 }
 
 func (l *Lab) startControllerManager(ctx context.Context) error {
+	controllers := "endpointslice-controller,endpointslice-mirroring-controller,namespace-controller,garbage-collector-controller"
+	if l.options.Kubelet {
+		// Not the node controller, which would take a busy machine for a dead node.
+		controllers += ",deployment,replicaset,daemonset,statefulset,job,disruption,serviceaccount,root-ca-cert-publisher," +
+			"clusterrole-aggregation,validatingadmissionpolicy-status-controller"
+	}
 	p, err := l.Control.Start("kube-controller-manager", "kube-controller-manager", "--kubeconfig="+l.Kubeconfig,
 		"--leader-elect=false", "--secure-port=0", "--kube-api-qps=500", "--kube-api-burst=1000",
-		"--controllers=endpointslice-controller,endpointslice-mirroring-controller,namespace-controller,garbage-collector-controller")
+		"--root-ca-file="+filepath.Join(l.Dir, certFile), "--controllers="+controllers)
 	if err != nil {
 		return err
 	}
@@ -129,6 +141,18 @@ func (l *Lab) startControllerManager(ctx context.Context) error {
 			return errors.New("no cache is synced yet")
 		}
 		return nil
+	})
+}
+
+// startScheduler returns when pods can be created in the default namespace.
+func (l *Lab) startScheduler(ctx context.Context) error {
+	p, err := l.Control.Start("kube-scheduler", "kube-scheduler", "--kubeconfig="+l.Kubeconfig, "--leader-elect=false", "--secure-port=0")
+	if err != nil {
+		return err
+	}
+	return p.waitUntil(ctx, func(ctx context.Context) error {
+		_, err := l.Client.CoreV1().ServiceAccounts("default").Get(ctx, "default", metav1.GetOptions{})
+		return err
 	})
 }
 

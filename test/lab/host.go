@@ -33,11 +33,18 @@ type Host struct {
 	init     *exec.Cmd
 	lifeline io.Closer
 	pidfd    *os.File
+	// cgroup is nil unless the host runs kubelet.
+	cgroup *os.File
 }
 
 // startHost boots a host and plugs it into the switch as the given host number.
 func (l *Lab) startHost(name string, number int) (*Host, error) {
 	h := &Host{Name: name, Dir: filepath.Join(l.Dir, name), lab: l, addrs: hostAddrs(number)}
+	if l.options.Kubelet && number >= firstNode {
+		if err := h.makeCgroup(); err != nil {
+			return nil, err
+		}
+	}
 	if err := h.boot(); err != nil {
 		return nil, fmt.Errorf("start host %s: %w", name, err)
 	}
@@ -57,7 +64,10 @@ func (h *Host) boot() (err error) {
 		Path:        "/proc/self/exe",
 		Args:        []string{hostInitName, h.Name},
 		Stderr:      os.Stderr,
-		SysProcAttr: &syscall.SysProcAttr{Cloneflags: hostNamespaces, Setsid: true, PidFD: &pidfd},
+		SysProcAttr: h.inCgroup(&syscall.SysProcAttr{Cloneflags: hostNamespaces, Setsid: true, PidFD: &pidfd}),
+	}
+	if h.cgroup != nil {
+		h.init.Env = []string{podLogsEnv + "=" + filepath.Join(h.Dir, "pods")}
 	}
 	if h.lifeline, err = h.init.StdinPipe(); err != nil {
 		return err

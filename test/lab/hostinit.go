@@ -84,6 +84,9 @@ func prepareHost(name string) error {
 			return err
 		}
 	}
+	if podLogs := os.Getenv(podLogsEnv); podLogs != "" {
+		return prepareForKubelet(podLogs)
+	}
 	return nil
 }
 

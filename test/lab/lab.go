@@ -50,6 +50,11 @@ type Options struct {
 	// ControllerManager runs kube-controller-manager's controllers for endpoint
 	// slices, namespaces and garbage collection.
 	ControllerManager bool
+	// Kubelet makes a full cluster: every node runs kubelet, containerd and
+	// kube-proxy, and the control plane a scheduler and all its controllers.
+	// Create workloads through the API, not with StartPod. Without Picket, the
+	// cluster has no trace of Picket until InstallPicket.
+	Kubelet bool
 	// NoCRDs leaves Picket's CRDs out.
 	NoCRDs bool
 	// NoControlPlane starts hosts alone. Pods then have sandboxes but no objects.
@@ -103,6 +108,10 @@ func Start(ctx context.Context, options Options) (*Lab, error) {
 	if len(options.Nodes) > maxNodes {
 		return nil, fmt.Errorf("a lab has at most %d nodes", maxNodes)
 	}
+	if options.Kubelet {
+		options.ControllerManager = true
+		options.NoCRDs = options.NoCRDs || !options.Picket
+	}
 	l := &Lab{options: options, prober: newProber(), pods: map[*Pod]struct{}{}}
 	var err error
 	if l.checkout, err = tools.Checkout(); err != nil {
@@ -149,6 +158,13 @@ func (l *Lab) start(ctx context.Context) (err error) {
 		return err
 	}
 	group, groupCtx := errgroup.WithContext(ctx)
+	if l.options.Kubelet {
+		l.progress("Starting containerd, kubelet and kube-scheduler")
+		if err := l.startRuntimes(ctx); err != nil {
+			return err
+		}
+		group.Go(func() error { return l.startScheduler(groupCtx) })
+	}
 	for _, node := range l.Nodes {
 		group.Go(func() error { return node.join(groupCtx) })
 	}
@@ -214,7 +230,8 @@ func findProgram(dirs []string, name string) string {
 func (l *Lab) LogTails() string {
 	var out strings.Builder
 	logs, _ := filepath.Glob(filepath.Join(l.Dir, "*", "*.log"))
-	for _, path := range logs {
+	podLogs, _ := filepath.Glob(filepath.Join(l.Dir, "*", "pods", "*", "*", "*.log"))
+	for _, path := range append(logs, podLogs...) {
 		if lines := tail(path); lines != "" {
 			fmt.Fprintf(&out, "--- %s\n%s\n", strings.TrimPrefix(path, l.Dir+"/"), lines)
 		}
@@ -228,7 +245,7 @@ func tail(path string) string {
 		return err.Error()
 	}
 	keep := 30
-	if name := filepath.Base(path); strings.HasPrefix(name, "kube-") || name == "etcd.log" {
+	if name := filepath.Base(path); strings.HasPrefix(name, "kube") || name == "etcd.log" || name == "containerd.log" {
 		keep = 5 // These are seldom at fault, and their lines are long.
 	}
 	lines := strings.Split(strings.TrimSpace(string(data)), "\n")

@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -54,6 +55,7 @@ type Node struct {
 	// Agent is the last that was started.
 	Agent     *Daemon
 	KubeProxy *Process
+	Kubelet   *Process
 
 	index int
 	cni   *libcni.CNIConfig
@@ -65,6 +67,10 @@ func (l *Lab) startNode(index int, options NodeOptions) (*Node, error) {
 	h, err := l.startHost(fmt.Sprint("node-", index), firstNode-1+index)
 	if err != nil {
 		return nil, err
+	}
+	if l.options.Kubelet {
+		options.KubeProxy = cmp.Or(options.KubeProxy, IPTables)
+		options.NoPicketCNI = options.NoPicketCNI || !l.options.Picket
 	}
 	n := &Node{Host: h, Options: options, index: index}
 	l.onClose(func() {
@@ -91,7 +97,10 @@ func (n *Node) installCNI() error {
 		}
 	}
 	plugins, _ := filepath.Glob(filepath.Join(n.lab.tools.CNI, "*"))
-	for _, plugin := range append(plugins, n.lab.Path("bin/picket-cni")) {
+	if !n.lab.options.Kubelet || n.lab.options.Picket {
+		plugins = append(plugins, n.lab.Path("bin/picket-cni"))
+	}
+	for _, plugin := range plugins {
 		if err := n.InstallPlugin(filepath.Base(plugin), plugin); err != nil {
 			return err
 		}
@@ -147,7 +156,11 @@ func (n *Node) ipam(families []Family) Plugin {
 
 // SetChain sets the plugins that wire new sandboxes.
 func (n *Node) SetChain(plugins ...Plugin) error {
-	conflist, err := json.Marshal(map[string]any{"cniVersion": "1.1.0", "name": "lab", "plugins": plugins})
+	version := "1.1.0"
+	if n.lab.options.Kubelet {
+		version = "1.0.0" // containerd 1 knows no later one.
+	}
+	conflist, err := json.Marshal(map[string]any{"cniVersion": version, "name": "lab", "plugins": plugins})
 	if err != nil {
 		return err
 	}
@@ -187,7 +200,7 @@ func (n *Node) CNI(fn func(libcni.CNI, *libcni.NetworkConfigList) error) error {
 	return n.Enter(func() error { return fn(n.cni, list) })
 }
 
-// join registers the node, as kubelet would, and starts its kube-proxy.
+// join registers the node, as kubelet would, and starts its daemons.
 func (n *Node) join(ctx context.Context) error {
 	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: n.Name, Labels: map[string]string{corev1.LabelHostname: n.Name}}}
 	maps.Copy(node.Labels, n.Options.Labels)
@@ -199,6 +212,11 @@ func (n *Node) join(ctx context.Context) error {
 	node.Spec.PodCIDR = node.Spec.PodCIDRs[0]
 	if _, err := n.lab.Client.CoreV1().Nodes().Create(ctx, node, metav1.CreateOptions{}); err != nil {
 		return err
+	}
+	if n.lab.options.Kubelet {
+		if err := n.startKubelet(ctx); err != nil {
+			return err
+		}
 	}
 	if n.Options.KubeProxy == "" {
 		return nil

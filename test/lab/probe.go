@@ -23,7 +23,7 @@ const (
 	ICMP Protocol = "ICMP"
 )
 
-// Endpoint is an end of a probe: a *Pod, *Sandbox, *Node, *Host or *Outside.
+// Endpoint is an end of a probe: a *Pod, *KubeletPod, *Sandbox, *Node, *Host or *Outside.
 type Endpoint interface {
 	fmt.Stringer
 	Addr(Family) netip.Addr

@@ -53,7 +53,7 @@ func (p *Process) Start() error {
 	defer log.Close()
 	cmd := p.Host.Command(context.Background(), p.Program, p.Args...)
 	cmd.Stdout, cmd.Stderr = log, log
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	cmd.SysProcAttr = p.Host.inCgroup(&syscall.SysProcAttr{Setsid: true})
 	if err := p.Host.Enter(cmd.Start); err != nil {
 		return fmt.Errorf("start %s: %w", p, err)
 	}
