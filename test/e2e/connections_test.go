@@ -18,36 +18,12 @@ import (
 	"picket.dev/picket/test/lab"
 )
 
-// open opens a long-lived connection for each flow and family.
-func (s *scene) open(flows flows) (connections []*lab.Flow) {
-	s.Helper()
-	s.expectOpen(flows)
-	for _, path := range s.probes(lab.Answered, flows) {
-		connections = append(connections, cluster.MustOpenFlow(s, path))
-	}
-	return connections
-}
-
-// carry demands that connections deliver both ways, or neither way.
-func (s *scene) carry(want lab.Outcome, connections []*lab.Flow) {
-	s.Helper()
-	results := make(chan error, len(connections))
-	for _, connection := range connections {
-		go func() { results <- connection.Check(s.Context(), want) }()
-	}
-	var err error
-	for range connections {
-		err = errors.Join(err, <-results)
-	}
-	s.must(err)
-}
-
 func TestOpenConnections(t *testing.T) {
 	s := newScene(t)
-	s.pod(1, "shop/routed", "app=client")
-	s.pod(2, "shop/bridged", "app=client")
-	s.pod(2, "shop/db", "app=db")
-	s.pod(3, "shop/legacy", "app=legacy")
+	s.Pod(1, "shop/routed", "app=client")
+	s.Pod(2, "shop/bridged", "app=client")
+	s.Pod(2, "shop/db", "app=db")
+	s.Pod(3, "shop/legacy", "app=legacy")
 	ofClients := flows{"routed db TCP/80", "routed db UDP/80", "bridged db TCP/80", "bridged db UDP/80"}
 	ofLegacy := flows{"legacy db TCP/80", "legacy db UDP/80"}
 	admit := func(apps string) string {
@@ -55,46 +31,46 @@ func TestOpenConnections(t *testing.T) {
 	}
 
 	s.run("one from before any policy survives its client's isolation", func(s *scene) {
-		connections := s.open(append(flows{"routed outside TCP/80", "bridged outside UDP/80"}, ofClients...))
+		connections := s.Open(append(flows{"routed outside TCP/80", "bridged outside UDP/80"}, ofClients...))
 		inbound := flows{"db routed TCP/80", "db bridged UDP/80"}
-		s.expectOpen(inbound)
-		s.policy("shop/policy", ingressOf("client")+"[]")
-		s.expect(nil, inbound)
+		s.ExpectOpen(inbound)
+		s.Policy("shop/policy", ingressOf("client")+"[]")
+		s.Expect(nil, inbound)
 		for _, connection := range connections {
 			if !connection.Backward(s.Context(), lab.Timeout) {
 				s.Fatal("a server could not be the first to speak")
 			}
 		}
-		s.carry(lab.Answered, connections)
+		s.Carry(lab.Answered, connections)
 	})
 	s.run("an edit cuts only what it forbids", func(s *scene) {
-		policy := s.policy("shop/policy", admit("client, legacy"))
-		s.settle()
-		kept, revoked := s.open(ofClients), s.open(ofLegacy)
-		s.policy("shop/policy", admit("client"))
-		s.expect(ofClients, ofLegacy)
-		s.carry(lab.Dropped, revoked)
-		s.carry(lab.Answered, kept)
+		policy := s.Policy("shop/policy", admit("client, legacy"))
+		s.Settle()
+		kept, revoked := s.Open(ofClients), s.Open(ofLegacy)
+		s.Policy("shop/policy", admit("client"))
+		s.Expect(ofClients, ofLegacy)
+		s.Carry(lab.Dropped, revoked)
+		s.Carry(lab.Answered, kept)
 
-		s.remove(policy)
-		s.expect(ofLegacy, nil)
-		s.carry(lab.Answered, kept)
+		s.Remove(policy)
+		s.Expect(ofLegacy, nil)
+		s.Carry(lab.Answered, kept)
 	})
 	s.run("an egress policy cuts what it forbids", func(s *scene) {
-		kept, revoked := s.open(ofLegacy), s.open(ofClients)
-		s.policy("shop/policy", egressOf("client")+"[]")
-		s.expect(ofLegacy, ofClients)
-		s.carry(lab.Dropped, revoked)
-		s.carry(lab.Answered, kept)
+		kept, revoked := s.Open(ofLegacy), s.Open(ofClients)
+		s.Policy("shop/policy", egressOf("client")+"[]")
+		s.Expect(ofLegacy, ofClients)
+		s.Carry(lab.Dropped, revoked)
+		s.Carry(lab.Answered, kept)
 	})
 	s.run("a relabel cuts what it forbids", func(s *scene) {
-		s.policy("shop/policy", admit("client, legacy"))
-		s.settle()
-		kept, revoked := s.open(ofClients), s.open(ofLegacy)
-		s.must(s.pods["legacy"].SetLabels(s.Context(), nil))
-		s.expect(ofClients, ofLegacy)
-		s.carry(lab.Dropped, revoked)
-		s.carry(lab.Answered, kept)
+		s.Policy("shop/policy", admit("client, legacy"))
+		s.Settle()
+		kept, revoked := s.Open(ofClients), s.Open(ofLegacy)
+		s.Must(s.Pods["legacy"].SetLabels(s.Context(), nil))
+		s.Expect(ofClients, ofLegacy)
+		s.Carry(lab.Dropped, revoked)
+		s.Carry(lab.Answered, kept)
 	})
 }
 
@@ -104,40 +80,40 @@ func (s *scene) dial(from *lab.Pod, network string, to netip.Addr, port uint16) 
 	ctx, cancel := context.WithTimeout(s.Context(), lab.Timeout)
 	defer cancel()
 	conn, err := from.Sandbox().Dial(ctx, network, netip.AddrPortFrom(to, port).String())
-	s.must(err)
+	s.Must(err)
 	s.Cleanup(func() { conn.Close() })
-	s.must(conn.SetDeadline(time.Now().Add(lab.Timeout)))
+	s.Must(conn.SetDeadline(time.Now().Add(lab.Timeout)))
 	return conn
 }
 
 func TestICMPErrorsAboutAnAllowedConnectionPass(t *testing.T) {
 	s := newScene(t)
-	s.pod(1, "shop/routed", "app=upload")
-	s.pod(2, "shop/bridged", "app=upload")
-	partner := s.pod(3, "shop/partner", "app=partner")
+	s.Pod(1, "shop/routed", "app=upload")
+	s.Pod(2, "shop/bridged", "app=upload")
+	partner := s.Pod(3, "shop/partner", "app=partner")
 	pings := flows{"node-3 routed ICMP", "partner routed ICMP", "node-3 bridged ICMP", "partner bridged ICMP"}
-	s.expectOpen(pings)
+	s.ExpectOpen(pings)
 	const ports = "ports: [{port: 80}, {port: 9, protocol: UDP}]"
-	s.policy("shop/a", "podSelector: {matchLabels: {app: upload}}, egress: [{to: [{podSelector: {}}], "+ports+"}]")
-	s.policy("shop/b", "podSelector: {matchLabels: {app: partner}}, "+denyAll+", ingress: [{"+ports+"}]")
-	s.expect(flows{"routed partner TCP/80", "bridged partner TCP/80"}, pings)
+	s.Policy("shop/a", "podSelector: {matchLabels: {app: upload}}, egress: [{to: [{podSelector: {}}], "+ports+"}]")
+	s.Policy("shop/b", "podSelector: {matchLabels: {app: partner}}, "+denyAll+", ingress: [{"+ports+"}]")
+	s.Expect(flows{"routed partner TCP/80", "bridged partner TCP/80"}, pings)
 
 	// The last hop is narrow, so "too big" comes from a node that no rule names.
 	link, err := partner.Sandbox().HostLink()
-	s.must(err)
+	s.Must(err)
 	for _, family := range lab.Families {
 		narrow := &netlink.Route{LinkIndex: link.Attrs().Index, Dst: netlink.NewIPNet(partner.Addr(family).AsSlice()), MTU: 1300, MTULock: true, Priority: 1}
 		if family == lab.IPv4 {
 			narrow.Priority = 0
 		}
-		s.must(partner.Node.Do(func() error { return netlink.RouteReplace(narrow) }))
+		s.Must(partner.Node.Do(func() error { return netlink.RouteReplace(narrow) }))
 	}
-	for _, client := range []*lab.Pod{s.pods["routed"], s.pods["bridged"]} {
+	for _, client := range []*lab.Pod{s.Pods["routed"], s.Pods["bridged"]} {
 		for _, family := range lab.Families {
 			s.run(fmt.Sprint(client.Name, " ", family, " port unreachable"), func(s *scene) {
 				conn := s.dial(client, "udp", partner.Addr(family), 9)
 				_, err := conn.Write([]byte("anyone?"))
-				s.must(err)
+				s.Must(err)
 				if _, err := conn.Read(make([]byte, 1)); !errors.Is(err, unix.ECONNREFUSED) {
 					s.Errorf("got %v, want a refusal", err)
 				}
@@ -145,9 +121,9 @@ func TestICMPErrorsAboutAnAllowedConnectionPass(t *testing.T) {
 			s.run(fmt.Sprint(client.Name, " ", family, " path MTU"), func(s *scene) {
 				conn, upload := s.dial(client, "tcp", partner.Addr(family), 80), bytes.Repeat([]byte("x"), 10000)
 				_, err := conn.Write(upload)
-				s.must(err)
+				s.Must(err)
 				_, err = io.ReadFull(conn, upload)
-				s.must(err)
+				s.Must(err)
 				s.control(conn, func(fd int) error {
 					info, err := unix.GetsockoptTCPInfo(fd, unix.SOL_TCP, unix.TCP_INFO)
 					if err == nil && info.Pmtu != 1300 {
@@ -163,30 +139,30 @@ func TestICMPErrorsAboutAnAllowedConnectionPass(t *testing.T) {
 func (s *scene) control(conn net.Conn, use func(fd int) error) {
 	s.Helper()
 	raw, err := conn.(syscall.Conn).SyscallConn()
-	s.must(err)
-	s.must(raw.Control(func(fd uintptr) { err = use(int(fd)) }))
-	s.must(err)
+	s.Must(err)
+	s.Must(raw.Control(func(fd uintptr) { err = use(int(fd)) }))
+	s.Must(err)
 }
 
 func TestNeighboursAreFoundUnderADenial(t *testing.T) {
 	s := newScene(t)
-	s.namespace("shop", "")
-	policy := s.policy("shop/policy", "ingress: [{ports: [{port: 80}]}], egress: [{ports: [{port: 80}]}]")
-	s.settle()
+	s.Namespace("shop", "")
+	policy := s.Policy("shop/policy", "ingress: [{ports: [{port: 80}]}], egress: [{ports: [{port: 80}]}]")
+	s.Settle()
 	// These pods have never been open, so they know no neighbour from before.
-	s.pod(1, "shop/routed", "")
-	s.pod(2, "shop/bridged", "")
-	s.pod(2, "shop/neighbour", "")
+	s.Pod(1, "shop/routed", "")
+	s.Pod(2, "shop/bridged", "")
+	s.Pod(2, "shop/neighbour", "")
 	allowed := flows{"routed bridged TCP/80", "bridged neighbour TCP/80", "neighbour routed TCP/80"}
 	pings := flows{"routed bridged ICMP", "bridged neighbour ICMP", "routed node-1 ICMP", "outside bridged ICMP"}
-	s.expect(allowed, pings)
+	s.Expect(allowed, pings)
 
-	for _, pod := range s.pods {
-		s.must(errors.Join(pod.Do(forgetNeighbours), pod.Node.Do(forgetNeighbours)))
+	for _, pod := range s.Pods {
+		s.Must(errors.Join(pod.Do(forgetNeighbours), pod.Node.Do(forgetNeighbours)))
 	}
-	s.expect(allowed, pings)
-	s.remove(policy)
-	s.expectOpen(pings)
+	s.Expect(allowed, pings)
+	s.Remove(policy)
+	s.ExpectOpen(pings)
 }
 
 func forgetNeighbours() error {
@@ -203,9 +179,9 @@ func forgetNeighbours() error {
 
 func TestFragmentsAndExtensionHeaders(t *testing.T) {
 	s := newScene(t)
-	s.pod(1, "shop/routed", "app=poller")
-	s.pod(2, "shop/bridged", "app=poller")
-	agent := s.pod(2, "shop/agent", "app=agent")
+	s.Pod(1, "shop/routed", "app=poller")
+	s.Pod(2, "shop/bridged", "app=poller")
+	agent := s.Pod(2, "shop/agent", "app=agent")
 	large := func(port string) flows {
 		return flows{"routed agent UDP/" + port + " size=4000", "bridged agent UDP/" + port + " size=8000", "outside agent UDP/" + port + " size=4000"}
 	}
@@ -223,7 +199,7 @@ func TestFragmentsAndExtensionHeaders(t *testing.T) {
 			return errors.Join(unix.SetsockoptString(fd, unix.SOL_IPV6, unix.IPV6_HOPOPTS, padding), unix.SetsockoptString(fd, unix.SOL_IPV6, unix.IPV6_DSTOPTS, padding))
 		})
 		_, err := conn.Write([]byte("hello"))
-		s.must(err)
+		s.Must(err)
 		return conn
 	}
 	echoed := func(conn net.Conn) error {
@@ -233,13 +209,13 @@ func TestFragmentsAndExtensionHeaders(t *testing.T) {
 	for _, client := range []string{"routed", "bridged"} {
 		s.run("extension headers from "+client, func(s *scene) {
 			allowed, denied := flows{client + " agent UDP/161"}, flows{client + " agent UDP/162"}
-			s.expectOpen(allowed, denied)
-			s.must(echoed(send(s, s.pods[client], 162)))
-			s.policy("shop/policy", ingressOf("agent")+snmp)
-			s.expect(allowed, denied)
-			forbidden := send(s, s.pods[client], 162)
-			s.must(echoed(send(s, s.pods[client], 161)))
-			s.must(forbidden.SetReadDeadline(time.Now().Add(50 * time.Millisecond)))
+			s.ExpectOpen(allowed, denied)
+			s.Must(echoed(send(s, s.Pods[client], 162)))
+			s.Policy("shop/policy", ingressOf("agent")+snmp)
+			s.Expect(allowed, denied)
+			forbidden := send(s, s.Pods[client], 162)
+			s.Must(echoed(send(s, s.Pods[client], 161)))
+			s.Must(forbidden.SetReadDeadline(time.Now().Add(50 * time.Millisecond)))
 			if echoed(forbidden) == nil {
 				s.Error("a datagram for a closed port was answered")
 			}

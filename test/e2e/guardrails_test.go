@@ -13,12 +13,12 @@ import (
 
 func TestANewPodThatADenyRuleSelectsGetsNothingThrough(t *testing.T) {
 	s := newScene(t)
-	s.namespace("vault", "guarded=")
+	s.Namespace("vault", "guarded=")
 	for i := range cluster.Nodes {
-		s.pod(i+1, fmt.Sprint("vault/safe-", i+1), "")
+		s.Pod(i+1, fmt.Sprint("vault/safe-", i+1), "")
 	}
-	s.pod(1, "shop/old", "app=suspect")
-	s.pod(2, "shop/honest", "")
+	s.Pod(1, "shop/old", "app=suspect")
+	s.Pod(2, "shop/honest", "")
 	withSafes := func(pod string) (paths flows) {
 		for i := range cluster.Nodes {
 			safe := fmt.Sprint("safe-", i+1)
@@ -30,13 +30,13 @@ func TestANewPodThatADenyRuleSelectsGetsNothingThrough(t *testing.T) {
 
 	for _, controller := range []string{"up", "down"} {
 		s.run("the controller is "+controller, func(s *scene) {
-			s.expectOpen(withSafes("old"))
-			policy := s.policy("no-suspects", `tier: Admin, priority: 1, subject: {namespaces: {matchLabels: {guarded: ""}}},
+			s.ExpectOpen(withSafes("old"))
+			policy := s.Policy("no-suspects", `tier: Admin, priority: 1, subject: {namespaces: {matchLabels: {guarded: ""}}},
 				ingress: [{action: Deny, from: `+suspects+`}], egress: [{action: Deny, to: `+suspects+`}]`)
-			s.expect(withSafes("honest"), withSafes("old"))
+			s.Expect(withSafes("honest"), withSafes("old"))
 			startController := func() {}
 			if controller == "down" {
-				startController = s.stopController()
+				startController = s.StopController()
 			}
 
 			// Each pod probes from the moment that CNI lets it start, before
@@ -45,12 +45,12 @@ func TestANewPodThatADenyRuleSelectsGetsNothingThrough(t *testing.T) {
 			var group errgroup.Group
 			for i := range cluster.Nodes {
 				name := fmt.Sprint("new-", i+1)
-				pod := s.newPod(i+1, "shop/"+name, "app=suspect")
-				s.must(pod.Create(s.Context()))
+				pod := s.NewPod(i+1, "shop/"+name, "app=suspect")
+				s.Must(pod.Create(s.Context()))
 				sandbox, err := pod.NewSandbox()
-				s.must(err)
+				s.Must(err)
 				paths = append(paths, withSafes(name)...)
-				probes := s.probes(lab.Dropped, withSafes(name))
+				probes := s.Probes(lab.Dropped, withSafes(name))
 				group.Go(func() error {
 					if err := sandbox.Add(s.Context()); err != nil {
 						return err
@@ -61,39 +61,16 @@ func TestANewPodThatADenyRuleSelectsGetsNothingThrough(t *testing.T) {
 					return pod.Report(s.Context())
 				})
 			}
-			s.must(group.Wait())
-			s.throughout(s.verdicts(withSafes("honest"), paths), func() {
+			s.Must(group.Wait())
+			s.Throughout(s.Verdicts(withSafes("honest"), paths), func() {
 				startController()
-				s.expect(flows{"new-1 honest TCP/80", "new-2 honest TCP/80", "new-3 honest TCP/80"}, nil)
+				s.Expect(flows{"new-1 honest TCP/80", "new-2 honest TCP/80", "new-3 honest TCP/80"}, nil)
 			})
 
-			s.remove(policy)
-			s.expectOpen(paths)
+			s.Remove(policy)
+			s.ExpectOpen(paths)
 		})
 	}
-}
-
-// throughout demands the probes' outcomes before, all during and after change.
-func (s *scene) throughout(probes []lab.Probe, change func()) {
-	s.Helper()
-	during, stop := context.WithCancel(s.Context())
-	var group errgroup.Group
-	cluster.MustCheck(s, probes...)
-	group.Go(func() error {
-		for during.Err() == nil {
-			if err := cluster.Check(s.Context(), probes...); err != nil {
-				return err
-			}
-		}
-		return cluster.Check(s.Context(), probes...)
-	})
-	defer func() {
-		stop()
-		if err := group.Wait(); err != nil {
-			s.Error(err)
-		}
-	}()
-	change()
 }
 
 // Each team's rules are in a policy of their own, and both give the same
@@ -101,12 +78,12 @@ func (s *scene) throughout(probes []lab.Probe, change func()) {
 // neither, as a subject or as a peer, would get other verdicts.
 func TestRelabellingANamespaceCausesNoGlitch(t *testing.T) {
 	s := newScene(t)
-	s.namespace("mover", "team=red")
-	s.namespace("fixed", "fixed=")
-	s.pod(1, "mover/moving-1", "")
-	s.pod(2, "mover/moving-2", "")
-	s.pod(2, "fixed/fixed-2", "")
-	s.pod(3, "fixed/fixed-3", "")
+	s.Namespace("mover", "team=red")
+	s.Namespace("fixed", "fixed=")
+	s.Pod(1, "mover/moving-1", "")
+	s.Pod(2, "mover/moving-2", "")
+	s.Pod(2, "fixed/fixed-2", "")
+	s.Pod(3, "fixed/fixed-3", "")
 	between := func(port int) (paths flows) {
 		for _, pair := range []string{"moving-1 fixed-2", "moving-2 fixed-2", "fixed-2 moving-1", "fixed-3 moving-2", "moving-2 fixed-3"} {
 			paths = append(paths, fmt.Sprintf("%s UDP/%d", pair, port))
@@ -115,11 +92,11 @@ func TestRelabellingANamespaceCausesNoGlitch(t *testing.T) {
 	}
 	const allowed, denied = 80, 81
 	own := map[string]int{"red": 82, "blue": 83}
-	s.expectOpen(between(allowed), between(denied), between(own["red"]), between(own["blue"]))
+	s.ExpectOpen(between(allowed), between(denied), between(own["red"]), between(own["blue"]))
 
 	// The Admin tier overrides NetworkPolicies that say the opposite.
 	for _, namespace := range []string{"mover", "fixed"} {
-		s.policy(namespace+"/opposite", fmt.Sprintf("ingress: [{ports: [{protocol: UDP, port: %d}]}]", denied))
+		s.Policy(namespace+"/opposite", fmt.Sprintf("ingress: [{ports: [{protocol: UDP, port: %d}]}]", denied))
 	}
 	for team, port := range own {
 		rules := func(subject, peer string) string {
@@ -128,16 +105,16 @@ func TestRelabellingANamespaceCausesNoGlitch(t *testing.T) {
 				{action: Accept, from: [{%[2]s}], protocols: [{udp: {destinationPort: {number: %[4]d}}}, {udp: {destinationPort: {number: %[5]d}}}]}]`,
 				subject, peer, denied, allowed, port)
 		}
-		s.policy("to-"+team, rules("team: "+team, "namespaces: {}"))
-		s.policy("from-"+team, rules(`fixed: ""`,
+		s.Policy("to-"+team, rules("team: "+team, "namespaces: {}"))
+		s.Policy("from-"+team, rules(`fixed: ""`,
 			"pods: {namespaceSelector: {matchLabels: {team: "+team+"}}, podSelector: {matchExpressions: [{key: app, operator: DoesNotExist}]}}"))
 	}
-	s.expect(append(between(allowed), between(own["red"])...), append(between(denied), between(own["blue"])...))
+	s.Expect(append(between(allowed), between(own["red"])...), append(between(denied), between(own["blue"])...))
 
-	s.throughout(s.verdicts(between(allowed), between(denied)), func() {
+	s.Throughout(s.Verdicts(between(allowed), between(denied)), func() {
 		for from, to, i := "red", "blue", 0; i < 12; from, to, i = to, from, i+1 {
-			s.must(cluster.SetNamespace(s.Context(), "mover", map[string]string{"team": to}))
-			cluster.MustExpect(s, s.verdicts(between(own[to]), between(own[from]))...)
+			s.Must(cluster.SetNamespace(s.Context(), "mover", map[string]string{"team": to}))
+			cluster.MustExpect(s, s.Verdicts(between(own[to]), between(own[from]))...)
 		}
 	})
 }
@@ -145,7 +122,7 @@ func TestRelabellingANamespaceCausesNoGlitch(t *testing.T) {
 func (s *scene) kubectl(args ...string) {
 	s.Helper()
 	_, err := cluster.Kubectl(context.Background(), args...)
-	s.must(err)
+	s.Must(err)
 }
 
 func (s *scene) applyExample(name string) {
@@ -158,59 +135,59 @@ func (s *scene) applyExample(name string) {
 // These follow docs/cluster-policies.md.
 func TestExamples(t *testing.T) {
 	s := newScene(t)
-	s.namespace("shop", "tenant=red")
-	s.namespace("shop-db", "tenant=red")
-	s.namespace("ledger", "tenant=blue")
-	s.namespace("newcomer", "tenant=green")
-	s.pod(1, "shop/web", "app=web", withPort("metrics", lab.TCP, 9100))
-	s.pod(2, "shop-db/db", "app=db")
-	s.pod(2, "ledger/books", "")
-	s.pod(3, "newcomer/guest", "")
-	s.pod(3, "kube-system/dns", "k8s-app=kube-dns")
-	s.pod(3, "monitoring/scraper", "")
+	s.Namespace("shop", "tenant=red")
+	s.Namespace("shop-db", "tenant=red")
+	s.Namespace("ledger", "tenant=blue")
+	s.Namespace("newcomer", "tenant=green")
+	s.Pod(1, "shop/web", "app=web", withPort("metrics", lab.TCP, 9100))
+	s.Pod(2, "shop-db/db", "app=db")
+	s.Pod(2, "ledger/books", "")
+	s.Pod(3, "newcomer/guest", "")
+	s.Pod(3, "kube-system/dns", "k8s-app=kube-dns")
+	s.Pod(3, "monitoring/scraper", "")
 
 	s.run("tenant isolation", func(s *scene) {
 		allowed := flows{"web db TCP/80", "db web TCP/80", "scraper books TCP/80", "outside web TCP/80", "web dns UDP/53"}
 		denied := flows{"web books TCP/80", "books web TCP/80", "guest web TCP/80", "web guest TCP/80", "web db TCP/81"}
-		s.expectOpen(allowed, denied)
+		s.ExpectOpen(allowed, denied)
 		s.applyExample("tenant-isolation.yaml")
-		s.policy("ledger/anyone", "ingress: [{}]")
-		s.policy("shop-db/one-port", "ingress: [{ports: [{port: 80}]}]")
-		s.expect(allowed, denied)
+		s.Policy("ledger/anyone", "ingress: [{}]")
+		s.Policy("shop-db/one-port", "ingress: [{ports: [{port: 80}]}]")
+		s.Expect(allowed, denied)
 	})
 	s.run("DNS and monitoring", func(s *scene) {
 		allowed := flows{"web dns UDP/53", "books dns TCP/53", "scraper web TCP/9100"}
 		denied := flows{"web dns TCP/80", "scraper web TCP/80", "scraper books TCP/9100", "books web TCP/9100"}
-		s.expectOpen(allowed, denied)
+		s.ExpectOpen(allowed, denied)
 		for _, namespace := range []string{"shop", "ledger", "kube-system", "monitoring"} {
-			s.policy(namespace+"/closed", denyAll)
+			s.Policy(namespace+"/closed", denyAll)
 		}
-		s.expect(nil, append(allowed, denied...))
+		s.Expect(nil, append(allowed, denied...))
 		s.applyExample("dns-and-monitoring.yaml")
-		s.expect(allowed, denied)
+		s.Expect(allowed, denied)
 	})
 	s.run("namespace isolation", func(s *scene) {
 		allowed, denied := flows{"db web TCP/80", "web books TCP/80"}, flows{"db web TCP/81", "outside web TCP/80"}
-		s.expectOpen(allowed, denied)
+		s.ExpectOpen(allowed, denied)
 		s.kubectl("annotate", "namespace", "shop", reference.IsolationAnnotation+"=yes")
-		s.expect(allowed[1:], append(denied, allowed[0]))
-		policy := s.policy("shop/policy", "ingress: [{from: [{namespaceSelector: {}}], ports: [{port: 80}]}]")
-		s.expect(allowed, denied)
-		s.remove(policy)
+		s.Expect(allowed[1:], append(denied, allowed[0]))
+		policy := s.Policy("shop/policy", "ingress: [{from: [{namespaceSelector: {}}], ports: [{port: 80}]}]")
+		s.Expect(allowed, denied)
+		s.Remove(policy)
 		s.kubectl("annotate", "namespace", "shop", reference.IsolationAnnotation+"-")
-		s.expect(append(allowed, denied...), nil)
+		s.Expect(append(allowed, denied...), nil)
 	})
 	s.run("audit, then enforce", func(s *scene) {
 		needed, unwanted := flows{"web db TCP/80"}, flows{"books web TCP/80"}
-		s.expectOpen(needed, unwanted)
+		s.ExpectOpen(needed, unwanted)
 		s.applyExample("audit-default-deny.yaml")
-		s.policy("shop-db/from-web", "ingress: [{from: [{namespaceSelector: {}, podSelector: {matchLabels: {app: web}}}]}]")
-		s.expect(append(needed, unwanted...), nil)
-		kept, cut := s.open(needed), s.open(unwanted)
+		s.Policy("shop-db/from-web", "ingress: [{from: [{namespaceSelector: {}, podSelector: {matchLabels: {app: web}}}]}]")
+		s.Expect(append(needed, unwanted...), nil)
+		kept, cut := s.Open(needed), s.Open(unwanted)
 
 		s.kubectl("annotate", "clusternetworkpolicy", "default-deny", reference.ModeAnnotation+"-")
-		s.expect(needed, unwanted)
-		s.carry(lab.Answered, kept)
-		s.carry(lab.Dropped, cut)
+		s.Expect(needed, unwanted)
+		s.Carry(lab.Answered, kept)
+		s.Carry(lab.Dropped, cut)
 	})
 }

@@ -15,10 +15,10 @@ func onHostNetwork(spec *lab.PodSpec) { spec.HostNetwork = true }
 
 func TestNodes(t *testing.T) {
 	s := newScene(t)
-	s.pod(1, "shop/routed", "app=web")
-	s.pod(2, "shop/bridged", "app=web")
-	s.pod(1, "shop/exporter-1", "app=exporter", onHostNetwork)
-	s.pod(3, "shop/exporter-3", "app=exporter", onHostNetwork, withPort("stats", lab.TCP, 9100))
+	s.Pod(1, "shop/routed", "app=web")
+	s.Pod(2, "shop/bridged", "app=web")
+	s.Pod(1, "shop/exporter-1", "app=exporter", onHostNetwork)
+	s.Pod(3, "shop/exporter-3", "app=exporter", onHostNetwork, withPort("stats", lab.TCP, 9100))
 	fromOwnNode := flows{"node-1 routed TCP/80", "node-1 routed UDP/80", "node-1 routed SCTP/80", "node-1 routed ICMP",
 		"node-2 bridged TCP/80", "node-2 bridged UDP/80", "node-2 bridged SCTP/80", "node-2 bridged ICMP"}
 	toOwnNode := flows{"routed node-1 TCP/80", "routed node-1 UDP/80", "routed node-1 ICMP", "bridged node-2 TCP/80", "bridged node-2 SCTP/80"}
@@ -44,16 +44,16 @@ func TestNodes(t *testing.T) {
 // The cache listens on a link-local address of each node, and has conntrack skip its traffic.
 func TestNodeLocalDNSNeedsABlock(t *testing.T) {
 	s := newScene(t)
-	s.pod(1, "shop/routed", "app=web")
-	s.pod(2, "shop/bridged", "app=web")
-	s.pod(3, "kube-system/dns", "k8s-app=kube-dns")
+	s.Pod(1, "shop/routed", "app=web")
+	s.Pod(2, "shop/bridged", "app=web")
+	s.Pod(3, "kube-system/dns", "k8s-app=kube-dns")
 	cache := netip.MustParseAddrPort("169.254.20.10:53")
-	s.services["cache"] = []netip.AddrPort{cache, {}}
+	s.Services["cache"] = []netip.AddrPort{cache, {}}
 	for _, node := range cluster.Nodes[:2] {
 		lo := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}}
 		address := &netlink.Addr{IPNet: netlink.NewIPNet(cache.Addr().AsSlice()), Scope: unix.RT_SCOPE_HOST}
-		s.must(node.Do(func() error { return netlink.AddrAdd(lo, address) }))
-		s.Cleanup(func() { s.must(node.Do(func() error { return netlink.AddrDel(lo, address) })) })
+		s.Must(node.Do(func() error { return netlink.AddrAdd(lo, address) }))
+		s.Cleanup(func() { s.Must(node.Do(func() error { return netlink.AddrDel(lo, address) })) })
 	}
 	queries := flows{"routed node-1 UDP/53 IPv4 via=cache", "routed node-1 TCP/53 IPv4 via=cache",
 		"bridged node-2 UDP/53 IPv4 via=cache", "bridged node-2 TCP/53 IPv4 via=cache"}
@@ -72,10 +72,10 @@ func TestNodeLocalDNSNeedsABlock(t *testing.T) {
 				chain queries { type filter hook prerouting priority raw; ip daddr 169.254.20.10 notrack; }
 				chain answers { type filter hook output priority raw; ip saddr 169.254.20.10 notrack; }
 			}`)
-			s.must(err)
+			s.Must(err)
 			s.Cleanup(func() {
 				_, err := node.Run(context.Background(), "nft", "delete table ip cache")
-				s.must(err)
+				s.Must(err)
 			})
 		}
 		s.table(behaviours...)

@@ -23,9 +23,9 @@ func one(spec string) map[string]string { return map[string]string{"shop/policy"
 
 func TestBlocks(t *testing.T) {
 	s := newScene(t)
-	s.pod(1, "shop/web", "app=web")
-	s.pod(2, "shop/db", "app=db")
-	s.pod(3, "shop/cache", "app=cache")
+	s.Pod(1, "shop/web", "app=web")
+	s.Pod(2, "shop/db", "app=db")
+	s.Pod(3, "shop/cache", "app=cache")
 	const (
 		holed     = `{to: [{ipBlock: {cidr: 0.0.0.0/0, except: [198.51.100.0/24, 203.0.113.128/25]}}, {ipBlock: {cidr: "::/0", except: ["2001:db8::/48"]}}]}`
 		dns       = `{ports: [{protocol: UDP, port: 53}]}`
@@ -71,12 +71,12 @@ func TestBlocks(t *testing.T) {
 
 func TestSelectors(t *testing.T) {
 	s := newScene(t)
-	s.namespace("vault", "team=safe")
-	s.namespace("ledger", "team=books")
-	s.pod(1, "shop/report", "app=report")
-	s.pod(1, "shop/bare", "")
-	s.pod(2, "vault/safe", "app=safe")
-	s.pod(3, "ledger/books", "app=books,canary=")
+	s.Namespace("vault", "team=safe")
+	s.Namespace("ledger", "team=books")
+	s.Pod(1, "shop/report", "app=report")
+	s.Pod(1, "shop/bare", "")
+	s.Pod(2, "vault/safe", "app=safe")
+	s.Pod(3, "ledger/books", "app=books,canary=")
 	notPods := flows{"report outside TCP/80", "report node-1 TCP/80", "report node-2 TCP/80"}
 	s.table(
 		behaviour{"an empty namespace selector is all pods and nothing else", one(egressOf("report") + "[{to: [{namespaceSelector: {}}]}]"),
@@ -96,11 +96,11 @@ func TestSelectors(t *testing.T) {
 
 func TestPorts(t *testing.T) {
 	s := newScene(t)
-	s.pod(1, "shop/web", "app=web", withPort("web", lab.TCP, 7070))
-	s.pod(2, "shop/old", "app=api", withPort("web", lab.TCP, 8080), withPort("dns", lab.UDP, 53))
-	s.pod(3, "shop/new", "app=api", withPort("web", lab.TCP, 9090))
-	s.pod(3, "vault/far", "", withPort("web", lab.TCP, 6060))
-	s.pod(2, "shop/ledger", "app=ledger", func(spec *lab.PodSpec) {
+	s.Pod(1, "shop/web", "app=web", withPort("web", lab.TCP, 7070))
+	s.Pod(2, "shop/old", "app=api", withPort("web", lab.TCP, 8080), withPort("dns", lab.UDP, 53))
+	s.Pod(3, "shop/new", "app=api", withPort("web", lab.TCP, 9090))
+	s.Pod(3, "vault/far", "", withPort("web", lab.TCP, 6060))
+	s.Pod(2, "shop/ledger", "app=ledger", func(spec *lab.PodSpec) {
 		spec.Edit = func(pod *corev1.Pod) {
 			pod.Spec.InitContainers = []corev1.Container{
 				{Name: "exporter", Image: "none", RestartPolicy: new(corev1.ContainerRestartPolicyAlways), Ports: []corev1.ContainerPort{{Name: "stats", ContainerPort: 9100}}},
@@ -148,10 +148,10 @@ func TestPorts(t *testing.T) {
 
 func TestDirectionsAreIndependent(t *testing.T) {
 	s := newScene(t)
-	s.pod(1, "shop/front-1", "app=front")
-	s.pod(1, "shop/store-1", "app=store")
-	s.pod(2, "shop/front-2", "app=front")
-	s.pod(2, "shop/store-2", "app=store")
+	s.Pod(1, "shop/front-1", "app=front")
+	s.Pod(1, "shop/store-1", "app=store")
+	s.Pod(2, "shop/front-2", "app=front")
+	s.Pod(2, "shop/store-2", "app=store")
 	toStore := flows{"front-1 store-1 TCP/80", "front-2 store-2 TCP/80", "front-1 store-2 UDP/80", "front-2 store-1 SCTP/80"}
 	fromStore := flows{"store-1 front-1 TCP/80", "store-2 front-2 UDP/80", "store-1 outside TCP/80"}
 	const store = "podSelector: {matchLabels: {app: store}}"
@@ -164,11 +164,11 @@ func TestDirectionsAreIndependent(t *testing.T) {
 			flows{"store-1 front-1 TCP/1"}, append(toStore, fromStore...)},
 	)
 	s.run("deleting one of two ingress policies leaves egress open", func(s *scene) {
-		s.expectOpen(toStore, fromStore)
-		s.policy("shop/closed", ingressOf("store")+"[]")
-		open := s.policy("shop/open", ingressOf("store")+"[{}]")
-		s.expect(append(toStore, fromStore...), nil)
-		s.remove(open)
-		s.expect(fromStore, toStore)
+		s.ExpectOpen(toStore, fromStore)
+		s.Policy("shop/closed", ingressOf("store")+"[]")
+		open := s.Policy("shop/open", ingressOf("store")+"[{}]")
+		s.Expect(append(toStore, fromStore...), nil)
+		s.Remove(open)
+		s.Expect(fromStore, toStore)
 	})
 }

@@ -22,22 +22,22 @@ func (s *scene) service(name, selector string, target intstr.IntOrString, protoc
 	service := &corev1.Service{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: corev1.ServiceSpec{
 		Type:           corev1.ServiceTypeNodePort,
 		IPFamilyPolicy: new(corev1.IPFamilyPolicyRequireDualStack),
-		Selector:       s.labelSet(selector),
+		Selector:       s.LabelSet(selector),
 	}}
 	for _, protocol := range protocols {
 		service.Spec.Ports = append(service.Spec.Ports, corev1.ServicePort{Name: strings.ToLower(string(protocol)), Protocol: protocol, Port: 80, TargetPort: target})
 	}
 	services := cluster.Client.CoreV1().Services("shop")
 	service, err := services.Create(s.Context(), service, metav1.CreateOptions{})
-	s.must(err)
-	s.Cleanup(func() { s.must(services.Delete(context.Background(), name, metav1.DeleteOptions{})) })
-	s.services[name] = nil
+	s.Must(err)
+	s.Cleanup(func() { s.Must(services.Delete(context.Background(), name, metav1.DeleteOptions{})) })
+	s.Services[name] = nil
 	for _, ip := range service.Spec.ClusterIPs {
-		s.services[name] = append(s.services[name], netip.AddrPortFrom(netip.MustParseAddr(ip), 80))
+		s.Services[name] = append(s.Services[name], netip.AddrPortFrom(netip.MustParseAddr(ip), 80))
 	}
 	for _, node := range cluster.Nodes {
 		port := uint16(service.Spec.Ports[0].NodePort)
-		s.services[name+"@"+node.Name] = []netip.AddrPort{netip.AddrPortFrom(node.Addr(lab.IPv4), port), netip.AddrPortFrom(node.Addr(lab.IPv6), port)}
+		s.Services[name+"@"+node.Name] = []netip.AddrPort{netip.AddrPortFrom(node.Addr(lab.IPv4), port), netip.AddrPortFrom(node.Addr(lab.IPv6), port)}
 	}
 }
 
@@ -52,8 +52,8 @@ func (s *scene) endpoints(service string, backend lab.Endpoint, port int32) {
 			Endpoints:   []discoveryv1.Endpoint{{Addresses: []string{backend.Addr(family).String()}}},
 			Ports:       []discoveryv1.EndpointPort{{Name: new("tcp"), Port: &port}},
 		}, metav1.CreateOptions{})
-		s.must(err)
-		s.Cleanup(func() { s.must(slices.Delete(context.Background(), slice.Name, metav1.DeleteOptions{})) })
+		s.Must(err)
+		s.Cleanup(func() { s.Must(slices.Delete(context.Background(), slice.Name, metav1.DeleteOptions{})) })
 	}
 }
 
@@ -77,9 +77,9 @@ func TestServices(t *testing.T) {
 }
 
 func testServices(s *scene, here, there int) {
-	s.pod(here, "shop/cart", "app=cart")
-	s.pod(here, "shop/near", "app=price,backs=near,mixed=", withPort("web", lab.TCP, 8080))
-	s.pod(there, "shop/far", "app=price,backs=far,mixed=", withPort("web", lab.TCP, 80))
+	s.Pod(here, "shop/cart", "app=cart")
+	s.Pod(here, "shop/near", "app=price,backs=near,mixed=", withPort("web", lab.TCP, 8080))
+	s.Pod(there, "shop/far", "app=price,backs=far,mixed=", withPort("web", lab.TCP, 80))
 	s.service("near", "backs=near", intstr.FromInt32(8080), lab.TCP, lab.UDP)
 	s.service("far", "backs=far", intstr.FromInt32(8080), lab.TCP, lab.UDP)
 	s.service("mixed", "mixed=", intstr.FromString("web"), lab.TCP)
@@ -99,7 +99,7 @@ func testServices(s *scene, here, there int) {
 	nodePort := at("outside near TCP/8080 via=near@HERE")
 	forwarded := at("outside near TCP/8080 via=near@THERE")
 	const price, cart = "[{podSelector: {matchLabels: {app: price}}}]", "[{podSelector: {matchLabels: {app: cart}}}]"
-	clusterIPs := s.services["external"]
+	clusterIPs := s.Services["external"]
 	s.table(
 		behaviour{"rules name the backend and its target port", map[string]string{
 			"shop/a": egressOf("cart") + "[{to: " + price + ", ports: [{port: 8080}, {port: 8080, protocol: UDP}]}]",
@@ -123,29 +123,29 @@ func testServices(s *scene, here, there int) {
 	)
 
 	s.run("a Service leads only to the backends that rules allow", func(s *scene) {
-		s.must(lab.Serve(s.pods["near"], lab.TCP, 8080))
-		s.must(lab.Serve(s.pods["far"], lab.TCP, 80))
+		s.Must(lab.Serve(s.Pods["near"], lab.TCP, 8080))
+		s.Must(lab.Serve(s.Pods["far"], lab.TCP, 80))
 		reached := func(ctx context.Context) map[string]bool {
 			var probes []lab.Probe
 			for i := range 80 {
-				probes = append(probes, lab.Probe{From: s.pods["cart"], Via: s.services["mixed"][i%2]})
+				probes = append(probes, lab.Probe{From: s.Pods["cart"], Via: s.Services["mixed"][i%2]})
 			}
 			results, err := cluster.Probe(ctx, probes...)
-			s.must(err)
+			s.Must(err)
 			servers := map[string]bool{}
 			for _, result := range results {
 				servers[result.Server] = true
 			}
 			return servers
 		}
-		s.must(lab.Eventually(s.Context(), func(ctx context.Context) error {
+		s.Must(lab.Eventually(s.Context(), func(ctx context.Context) error {
 			if servers := reached(ctx); !servers["shop/near"] || !servers["shop/far"] {
 				return fmt.Errorf("the Service leads only to %v", servers)
 			}
 			return nil
 		}))
-		s.policy("shop/policy", egressOf("cart")+"[{ports: [{port: 80}]}]")
-		s.expect(at("cart far TCP/80"), at("cart near TCP/8080"))
+		s.Policy("shop/policy", egressOf("cart")+"[{ports: [{port: 80}]}]")
+		s.Expect(at("cart far TCP/80"), at("cart near TCP/8080"))
 		if servers := reached(s.Context()); servers["shop/near"] || !servers["shop/far"] {
 			s.Errorf("the Service led to %v, want only shop/far", servers)
 		}
@@ -157,12 +157,12 @@ func TestAHostPortIsJudgedByItsPod(t *testing.T) {
 	for i, node := range cluster.Nodes[:2] {
 		s.run(describe(node), func(s *scene) {
 			portmap := lab.Plugin{"type": "portmap", "capabilities": map[string]bool{"portMappings": true}}
-			s.must(node.SetChain(node.PrimaryPlugin(), portmap, lab.PicketPlugin()))
-			s.Cleanup(func() { s.must(node.SetChain(node.PrimaryPlugin(), lab.PicketPlugin())) })
-			s.pod(i+1, "shop/edge", "app=edge", func(spec *lab.PodSpec) {
+			s.Must(node.SetChain(node.PrimaryPlugin(), portmap, lab.PicketPlugin()))
+			s.Cleanup(func() { s.Must(node.SetChain(node.PrimaryPlugin(), lab.PicketPlugin())) })
+			s.Pod(i+1, "shop/edge", "app=edge", func(spec *lab.PodSpec) {
 				spec.Ports = []corev1.ContainerPort{{Protocol: lab.TCP, ContainerPort: 8080, HostPort: 7000}}
 			})
-			s.services["port"] = []netip.AddrPort{netip.AddrPortFrom(node.Addr(lab.IPv4), 7000), netip.AddrPortFrom(node.Addr(lab.IPv6), 7000)}
+			s.Services["port"] = []netip.AddrPort{netip.AddrPortFrom(node.Addr(lab.IPv4), 7000), netip.AddrPortFrom(node.Addr(lab.IPv6), 7000)}
 			client := flows{"outside edge TCP/8080 via=port"}
 			s.table(
 				behaviour{"the container's port opens it", one(ingressOf("edge") + "[{from: " + blocksOf(cluster.Outside) + ", ports: [{port: 8080}]}]"),
