@@ -1,17 +1,14 @@
 package compiler
 
 import (
-	"errors"
 	"fmt"
 	"math"
 	"net/netip"
 	"slices"
 
 	"picket.dev/picket/pkg/agent/table"
+	"picket.dev/picket/pkg/apis/picket/v1alpha1"
 )
-
-// ErrTooLarge is the fault of a policy that was cut to keep within the budget.
-var ErrTooLarge = errors.New("its rules are too large for this node's tables")
 
 const (
 	// minSpareWords lets a small cluster's image take many changes.
@@ -44,7 +41,8 @@ type Result struct {
 // Commit puts all changes in force. On an error the previous state stays in
 // force, and the next Commit tries again.
 func (c *Compiler) Commit() (Result, error) {
-	result := Result{Switched: c.refreshLocals(), Withdrawn: c.withdrawn, Published: c.published}
+	result := Result{Switched: c.refreshLocals()}
+	result.Withdrawn, result.Published = c.handovers()
 	defer c.clearChanges()
 
 	newRules := result.Switched || c.generation == nil
@@ -68,7 +66,7 @@ func (c *Compiler) Commit() (Result, error) {
 func (c *Compiler) clearChanges() {
 	// New maps, because one that held a whole cluster stays slow to go through.
 	c.moved, c.movedLocally, c.rematch = map[table.Key]struct{}{}, map[table.Key]struct{}{}, map[string]bool{}
-	c.born, c.withdrawn, c.published, c.removedDevices = nil, nil, nil, nil
+	c.born, c.removedDevices, c.formerOwners = nil, nil, map[table.Key]v1alpha1.PodID{}
 	clear(c.changedLocals)
 }
 
@@ -113,7 +111,7 @@ func (c *Compiler) refreshLocals() (switched bool) {
 // reports false, with some steps not taken, if the image has to be rebuilt.
 func (c *Compiler) update(newRules bool) bool {
 	if newRules {
-		if !c.addGeneration() || !c.image.Live() {
+		if !c.addGeneration(everyPolicy) || !c.image.Live() {
 			return false
 		}
 		c.publish()
@@ -203,14 +201,14 @@ func (c *Compiler) vacate(l *local) {
 	}
 }
 
-// addGeneration compiles the local rules into the image, for publish. It
-// reports false if they are over budget.
-func (c *Compiler) addGeneration() bool {
+// addGeneration compiles the chosen policies' local rules into the image, for
+// publish. It reports false if they are over budget.
+func (c *Compiler) addGeneration(chosen func(*policy) bool) bool {
 	var profiles []*profile
 	for _, l := range c.locals {
 		profiles = append(profiles, l.profiles()...)
 	}
-	g := newGeneration(c.image, profiles, c.options.Budget)
+	g := newGeneration(c.image, profiles, chosen, c.options.Budget)
 	c.generation = g
 	c.root.AnyRow, c.root.Blocks = g.row(g.anyPeer, nil), g.blocks(g.byBlock, nil)
 
@@ -263,12 +261,13 @@ func (c *Compiler) rebuild() error {
 		}
 	}
 	addresses := len(c.claims) + len(c.localsAt)
+	loads := map[string]*load{}
 	for {
 		c.image = table.NewImage(c.image, table.HashWords(addresses)+minSpareWords)
-		if c.addGeneration() {
+		if c.addGeneration(everyPolicy) {
 			break
 		}
-		if err := c.cutHeaviest(); err != nil {
+		if err := c.cutHeaviest(loads); err != nil {
 			return err
 		}
 	}
@@ -296,33 +295,4 @@ func (c *Compiler) rebuild() error {
 		return err
 	}
 	return nil
-}
-
-// cutHeaviest makes the policy that cost most allow nothing.
-func (c *Compiler) cutHeaviest() error {
-	var heaviest *policy
-	for _, r := range c.generation.rules[1:] {
-		p := r.policy
-		p.heavy = p.heavy || p.cost > c.options.Budget/16
-		if p.fault == nil && p.stage != stageHold && p.stage != stageIsolation && (heaviest == nil || p.cost > heaviest.cost) {
-			heaviest = p
-		}
-	}
-	if heaviest == nil {
-		return errors.New("the node's pods do not fit the tables even with no rules")
-	}
-	heaviest.heavy = true
-	heaviest.fail(ErrTooLarge)
-	return nil
-}
-
-// pardon gives the policies that were cut another try, since what crowded them
-// out may be gone.
-func (c *Compiler) pardon() {
-	for _, p := range c.policies {
-		if errors.Is(p.fault, ErrTooLarge) {
-			p.id, p.rules, p.fault = c.nextPolicyID(), nil, nil
-			c.rematch[p.spec.Subject.Namespace] = true
-		}
-	}
 }

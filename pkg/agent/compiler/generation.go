@@ -40,6 +40,8 @@ type ruleID int32
 type activeRule struct {
 	*rule
 	profiles []table.Profile
+	// cost is the rule's share of the generation's work.
+	cost int
 }
 
 // peer is a pod peer that some rules share.
@@ -49,7 +51,7 @@ type peer struct {
 	rules  []ruleID
 }
 
-func newGeneration(image *table.Image, profiles []*profile, budget int) *generation {
+func newGeneration(image *table.Image, profiles []*profile, chosen func(*policy) bool, budget int) *generation {
 	g := &generation{
 		image: image, budget: budget, rules: make([]activeRule, 1), profiles: make([]*profile, 1),
 		numbers: map[string]table.Profile{}, inNamespace: map[string][]*peer{}, inSet: map[v1alpha1.SetID][]*peer{},
@@ -66,8 +68,11 @@ func newGeneration(image *table.Image, profiles []*profile, budget int) *generat
 		number := table.Profile(len(g.profiles))
 		g.profiles, g.numbers[profile.key] = append(g.profiles, profile), number
 		for _, p := range profile.policies {
+			if !chosen(p) {
+				continue
+			}
 			if users[p] == nil {
-				users[p], p.cost = new([2][]table.Profile), 0
+				users[p] = new([2][]table.Profile)
 				policies = append(policies, p)
 			}
 			users[p][profile.direction] = append(users[p][profile.direction], number)
@@ -79,7 +84,7 @@ func newGeneration(image *table.Image, profiles []*profile, budget int) *generat
 		for direction, profiles := range users[p] {
 			if len(profiles) > 0 {
 				for _, r := range p.parsed(table.Direction(direction)) {
-					g.activate(activeRule{r, profiles}, peers)
+					g.activate(activeRule{rule: r, profiles: profiles}, peers)
 				}
 			}
 		}
@@ -134,7 +139,7 @@ func (g *generation) overBudget() bool { return g.work > g.budget }
 
 func (g *generation) charge(id ruleID, work int) {
 	g.work += work
-	g.rules[id].policy.cost += work
+	g.rules[id].cost += work
 }
 
 // eachConcerned visits the namespaces that may hold peers of the rules.

@@ -28,7 +28,8 @@ type Local struct {
 	// link-local ones.
 	Aliases []netip.Addr
 
-	// Device is the index of the node's end of the veth, or 0.
+	// Device is the index of the node's end of the veth, or 0. No two Locals may
+	// share one.
 	Device   int
 	MAC      [6]byte
 	Bridged  bool
@@ -44,11 +45,9 @@ type local struct {
 	Local
 	number uint32
 
-	// subjectOf lists the policies that select the pod, in order. It is nil
-	// when it has to be worked out again.
+	// subjectOf lists the policies that select the pod, or may, in order. It is
+	// nil when it has to be worked out again.
 	subjectOf []*policy
-	// sealed means that the pod, or its namespace, is too unknown to tell.
-	sealed bool
 	// peer is the pod's published identity, or nil.
 	peer      *identity
 	published bool
@@ -83,21 +82,26 @@ func (c *Compiler) builtIn(stage stage, rules *v1alpha1.RuleList) *policy {
 
 func (c *Compiler) enforces(p *policy) bool { return !p.spec.Audit && !c.options.Audit }
 
+func everyPolicy(*policy) bool { return true }
+
 // match finds the policies that select a pod.
 func (c *Compiler) match(l *local) {
 	namespace := c.view(l.Namespace)
-	l.subjectOf, l.sealed = []*policy{}, l.ID == ""
-	for p := range c.policiesIn[""] {
-		l.sealed = l.sealed || !namespace.known() && p.spec.Subject.NamespaceSelector != nil
-	}
+	l.subjectOf = []*policy{}
 	for _, name := range []string{"", l.Namespace} {
 		for p := range c.policiesIn[name] {
-			if l.sealed || p.selects(namespace, l.Labels) {
+			if c.undecidable(l, p) || p.selects(namespace, l.Labels) {
 				l.subjectOf = append(l.subjectOf, p)
 			}
 		}
 	}
 	slices.SortFunc(l.subjectOf, comparePolicies)
+}
+
+// undecidable reports whether a pod, or its namespace, is too unknown to tell
+// if a policy selects it.
+func (c *Compiler) undecidable(l *local, p *policy) bool {
+	return l.ID == "" || p.spec.Subject.NamespaceSelector != nil && !c.view(l.Namespace).known()
 }
 
 // locate finds how a pod is published, and reports whether it must be held:
@@ -146,21 +150,25 @@ func (c *Compiler) holdPolicy() *policy {
 // profileOf returns a pod's rules in one direction, among the chosen policies.
 func (c *Compiler) profileOf(l *local, direction table.Direction, chosen func(*policy) bool) *profile {
 	var policies []*policy
-	if l.hold != nil {
-		policies = append(policies, l.hold)
-	}
-	isolated := false
+	isolated, sealed := false, false
 	for _, p := range l.subjectOf {
 		switch {
-		case !chosen(p) || !p.governs(direction):
-		case l.sealed:
-			isolated = isolated || p.restricts(direction)
-		case p.stage != stageBaseline || !isolated:
+		case !chosen(p) || !p.governs(direction) || isolated && p.stage == stageBaseline:
+		case c.undecidable(l, p):
+			// Such a policy allows nothing, and denies all that it might.
+			sealed = sealed || p.restricts(direction)
+		default:
 			isolated = isolated || p.stage == stageNamespace
 			policies = append(policies, p)
 		}
 	}
-	if isolated {
+	if sealed {
+		policies = nil
+	}
+	if l.hold != nil {
+		policies = append(policies, l.hold)
+	}
+	if isolated || sealed {
 		policies = append(policies, c.isolation)
 	}
 	if len(policies) == 0 {
@@ -188,7 +196,7 @@ func (c *Compiler) reprofile(l *local) (changed bool) {
 	for _, direction := range directions {
 		enforced, audited := c.profileOf(l, direction, c.enforces), (*profile)(nil)
 		if slices.ContainsFunc(l.subjectOf, func(p *policy) bool { return !c.enforces(p) && p.governs(direction) }) {
-			audited = c.profileOf(l, direction, func(*policy) bool { return true })
+			audited = c.profileOf(l, direction, everyPolicy)
 		}
 		changed = changed || !sameProfile(enforced, l.enforced[direction]) || !sameProfile(audited, l.audited[direction])
 		l.enforced[direction], l.audited[direction] = enforced, audited

@@ -68,15 +68,17 @@ type peers struct {
 	lastIdentity   uint32
 
 	// What changed since the last commit.
-	moved                map[table.Key]struct{}
-	born                 []*identity
-	withdrawn, published []netip.Addr
+	moved map[table.Key]struct{}
+	born  []*identity
+	// formerOwners has the pod, if any, that an address had before its claims changed.
+	formerOwners map[table.Key]v1alpha1.PodID
 }
 
 func newPeers() peers {
 	return peers{
 		namespaces: map[string]*namespace{}, namespaceRecords: map[string]*namespace{}, batches: map[string]*batch{},
 		claims: map[table.Key]*claim{}, neighbourhoods: map[netip.Prefix]int{}, moved: map[table.Key]struct{}{},
+		formerOwners: map[table.Key]v1alpha1.PodID{},
 	}
 }
 
@@ -250,13 +252,13 @@ func (p *peers) dropBatch(name string) {
 }
 
 func (p *peers) link(c *claim) {
+	p.rememberOwner(c.address)
 	c.older, p.claims[c.address] = p.claims[c.address], c
-	addr := c.address.Addr()
-	p.neighbourhoods[neighbourhood(addr)]++
-	p.published = append(p.published, addr)
+	p.neighbourhoods[neighbourhood(c.address.Addr())]++
 }
 
 func (p *peers) unlink(c *claim) {
+	p.rememberOwner(c.address)
 	p.assign(c, nil)
 	head := p.claims[c.address]
 	for at := &head; ; at = &(*at).older {
@@ -265,18 +267,43 @@ func (p *peers) unlink(c *claim) {
 			break
 		}
 	}
-	addr := c.address.Addr()
-	p.withdrawn = append(p.withdrawn, addr)
 	if head == nil {
 		delete(p.claims, c.address)
 	} else {
 		p.claims[c.address] = head
-		p.published = append(p.published, addr)
 	}
-	near := neighbourhood(addr)
+	near := neighbourhood(c.address.Addr())
 	if p.neighbourhoods[near]--; p.neighbourhoods[near] == 0 {
 		delete(p.neighbourhoods, near)
 	}
+}
+
+func (p *peers) claimant(address table.Key) v1alpha1.PodID {
+	if c := p.claims[address]; c != nil {
+		return c.pod
+	}
+	return ""
+}
+
+func (p *peers) rememberOwner(address table.Key) {
+	if _, ok := p.formerOwners[address]; !ok {
+		p.formerOwners[address] = p.claimant(address)
+	}
+}
+
+// handovers returns the addresses that have lost an owner, and those that have
+// gained one. A pod that only moved between batches is in neither.
+func (p *peers) handovers() (withdrawn, published []netip.Addr) {
+	for address, former := range p.formerOwners {
+		current := p.claimant(address)
+		if former != current && former != "" {
+			withdrawn = append(withdrawn, address.Addr())
+		}
+		if former != current && current != "" {
+			published = append(published, address.Addr())
+		}
+	}
+	return withdrawn, published
 }
 
 // owner returns the claim in force on an address. A pod does not count until

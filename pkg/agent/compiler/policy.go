@@ -44,9 +44,7 @@ type policy struct {
 	rules   *[2][]*rule
 	// fault says why the rules are a stub's.
 	fault error
-	// cost is the policy's share of the work on the generation being built.
-	cost int
-	// heavy means that it took much of the budget when some policy was cut.
+	// heavy means that it was cut, or helped to crowd out one that was.
 	heavy bool
 }
 

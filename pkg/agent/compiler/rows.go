@@ -106,8 +106,11 @@ func (r *rule) resolve(ports []v1alpha1.NamedPort) []interval {
 	intervals := slices.Clip(r.services)
 	for _, name := range r.names {
 		for _, port := range ports {
-			if port.Name == name.name && (name.protocol == "" || port.Protocol == name.protocol) {
-				service := table.ServiceOf(port.Protocol, uint16(port.Port))
+			if port.Name != name.name || name.protocol != "" && port.Protocol != name.protocol {
+				continue
+			}
+			// An unknown protocol must not pass for those that have no ports.
+			if service := table.ServiceOf(port.Protocol, uint16(port.Port)); service != 0 {
 				intervals = append(intervals, interval{service, service + 1})
 			}
 		}

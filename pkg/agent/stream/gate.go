@@ -45,7 +45,10 @@ func (g *Gate) Put(record *v1alpha1.PolicyRecord) Change {
 		return g.commit(record)
 	}
 	previous, known := g.seen[record.Name]
-	if !g.hold(record) || record.Spec.Type != v1alpha1.RecordEndpoints {
+	if known && previous.uid == record.UID && previous.generation == record.Generation {
+		return nil
+	}
+	if g.hold(record); record.Spec.Type != v1alpha1.RecordEndpoints {
 		return nil
 	}
 	// A deposed leader wrote this, or it took the place of another record.
@@ -70,7 +73,8 @@ func (g *Gate) Delete(name string) {
 	}
 }
 
-// Replace takes a list of all records.
+// Replace takes a list of all records. None counts as known already: after a
+// restore of etcd, a generation can come round again with other content.
 func (g *Gate) Replace(records []*v1alpha1.PolicyRecord) Change {
 	g.following = false
 	var checkpoint *v1alpha1.PolicyRecord
@@ -94,12 +98,8 @@ func (g *Gate) Replace(records []*v1alpha1.PolicyRecord) Change {
 	return g.commit(checkpoint)
 }
 
-// hold keeps a record for the next checkpoint, unless it is nothing new.
-func (g *Gate) hold(record *v1alpha1.PolicyRecord) bool {
-	previous, known := g.seen[record.Name]
-	if known && previous.uid == record.UID && previous.generation == record.Generation {
-		return false
-	}
+// hold keeps a record for the next checkpoint.
+func (g *Gate) hold(record *v1alpha1.PolicyRecord) {
 	if g.seen == nil {
 		g.seen = map[string]version{}
 	}
@@ -107,10 +107,9 @@ func (g *Gate) hold(record *v1alpha1.PolicyRecord) bool {
 		g.held = Change{}
 	}
 	share := digest.Of(record)
-	g.sum += share - previous.share
+	g.sum += share - g.seen[record.Name].share
 	g.seen[record.Name] = version{record.UID, record.Generation, share, record.Spec.Type == v1alpha1.RecordEndpoints}
 	g.held[record.Name] = record
-	return true
 }
 
 func (g *Gate) commit(checkpoint *v1alpha1.PolicyRecord) Change {
