@@ -14,6 +14,8 @@ import (
 	"github.com/containernetworking/plugins/pkg/ns"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"picket.dev/picket/pkg/bridgefilter"
 )
 
 // podInterfaceIndex is the pod's place in a result: after the bridge and the veth.
@@ -29,7 +31,7 @@ func (c *call) bind(ctx context.Context, box *sandbox) (_ *current.Result, err e
 	if err != nil {
 		return nil, err
 	}
-	if err := requireBridgeNetfilter(); err != nil {
+	if err := bridgefilter.Require(); err != nil {
 		return nil, err
 	}
 	bridge, err := ensureBridge(c.conf.Bridge, c.conf.MTU)

@@ -12,6 +12,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
 
+	"picket.dev/picket/pkg/bridgefilter"
 	"picket.dev/picket/pkg/cniapi"
 	"picket.dev/picket/pkg/cniconf"
 )
@@ -196,7 +197,7 @@ func (c *call) gc(ctx context.Context) error {
 func (c *call) status(ctx context.Context) error {
 	err := c.unlessUninstalled(c.agent.Status(ctx))
 	if err == nil && c.conf.Bridge != "" {
-		err = errors.Join(requireBridgeNetfilter(), c.tellIPAM(ctx, "STATUS"))
+		err = errors.Join(bridgefilter.Require(), c.tellIPAM(ctx, "STATUS"))
 	}
 	if err == nil {
 		return nil

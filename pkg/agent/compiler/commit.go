@@ -33,9 +33,15 @@ type Result struct {
 	Switched bool
 	// Rebuilt means that the image was written out whole.
 	Rebuilt bool
-	// Withdrawn are addresses that a published pod gave up, and Published are
-	// those that now have another owner than before.
-	Withdrawn, Published []netip.Addr
+	// Withdrawn are addresses that left a batch, and Published are those that
+	// entered one or fell to another. A pod that changes batch is in both.
+	Withdrawn, Published []Ownership
+}
+
+// Ownership is an address and the pod that it is, or was, published as.
+type Ownership struct {
+	Addr netip.Addr
+	Pod  v1alpha1.PodID
 }
 
 // Commit puts all changes in force. On an error the previous state stays in

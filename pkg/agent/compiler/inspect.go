@@ -2,6 +2,7 @@ package compiler
 
 import (
 	"cmp"
+	"net/netip"
 	"slices"
 
 	"picket.dev/picket/pkg/agent/table"
@@ -14,6 +15,9 @@ func (c *Compiler) Published(key string) bool {
 	l := c.locals[key]
 	return l != nil && l.published
 }
+
+// Claimed reports whether any pod is published with an address.
+func (c *Compiler) Claimed(addr netip.Addr) bool { return c.claims[table.AddressKey(addr)] != nil }
 
 // Held reports whether a local pod is cut off from other pods until it is
 // published.

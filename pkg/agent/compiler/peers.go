@@ -293,14 +293,14 @@ func (p *peers) rememberOwner(address table.Key) {
 
 // handovers returns the addresses that have lost an owner, and those that have
 // gained one. A pod that only moved between batches is in neither.
-func (p *peers) handovers() (withdrawn, published []netip.Addr) {
+func (p *peers) handovers() (withdrawn, published []Ownership) {
 	for address, former := range p.formerOwners {
 		current := p.claimant(address)
 		if former != current && former != "" {
-			withdrawn = append(withdrawn, address.Addr())
+			withdrawn = append(withdrawn, Ownership{address.Addr(), former})
 		}
 		if former != current && current != "" {
-			published = append(published, address.Addr())
+			published = append(published, Ownership{address.Addr(), current})
 		}
 	}
 	return withdrawn, published

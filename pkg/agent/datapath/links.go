@@ -182,11 +182,13 @@ func (l *Links) Repair() error {
 	return errors.Join(errs...)
 }
 
-// Repairs counts the links and pins that had to be put back.
-func (l *Links) Repairs() int {
+// TakeRepairs counts the links and pins that were put back since the last call.
+func (l *Links) TakeRepairs() int {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.repairs
+	repairs := l.repairs
+	l.repairs = 0
+	return repairs
 }
 
 func (l *Links) keepPinned(held link.Link, path string) error {

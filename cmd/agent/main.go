@@ -1,0 +1,49 @@
+// Command picket-agent enforces network policy on one node.
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+
+	"github.com/spf13/cobra"
+	"k8s.io/client-go/rest"
+	"k8s.io/component-base/cli"
+
+	"picket.dev/picket/pkg/agent"
+	"picket.dev/picket/pkg/daemon"
+)
+
+func main() { os.Exit(cli.Run(command())) }
+
+func command() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "picket-agent",
+		Short: "Enforce network policy on this node",
+		Long:  "Loads the controller's records into BPF programs, and serves picket-cni.\nThe last verdicts stay in force when it stops.",
+	}
+	var options agent.Options
+	var exempt []string
+	flags := cmd.Flags()
+	flags.StringVar(&options.NodeName, "node-name", "", "Name of this node's Node object. Required.")
+	flags.BoolVar(&options.Audit, "audit", false, "Enforce no policy on this node, and report the flows that would be denied.")
+	flags.StringArrayVar(&exempt, "source-guard-exempt", nil, "Pods that may send from any address, as NAMESPACE or NAMESPACE:SELECTOR. Can be repeated.")
+	daemon.Configure(cmd, "127.0.0.1:9641", func(ctx context.Context, config *rest.Config) (daemon.Service, error) {
+		for _, text := range exempt {
+			exemption, err := agent.ParseExemption(text)
+			if err != nil {
+				return nil, fmt.Errorf("--source-guard-exempt=%q: %w", text, err)
+			}
+			options.Exempt = append(options.Exempt, exemption)
+		}
+		return agent.New(ctx, config, options)
+	})
+
+	cmd.AddCommand(&cobra.Command{
+		Use:   "cleanup",
+		Short: "Remove Picket from this node, which opens its pods",
+		Args:  cobra.NoArgs,
+		RunE:  func(*cobra.Command, []string) error { return agent.Cleanup() },
+	})
+	return cmd
+}
