@@ -33,8 +33,8 @@ type Result struct {
 	Switched bool
 	// Rebuilt means that the image was written out whole.
 	Rebuilt bool
-	// Withdrawn are addresses that left a batch, and Published are those that
-	// entered one or fell to another. A pod that changes batch is in both.
+	// Withdrawn are addresses that lost their owner, and Published are those
+	// that gained one.
 	Withdrawn, Published []Ownership
 }
 
