@@ -158,7 +158,10 @@ func installKubernetes(ctx context.Context, moduleDir, version, prefix string) e
 }
 
 func installEtcd(ctx context.Context, moduleDir, _, prefix string) error {
-	return run(ctx, moduleDir, "go", "build", "-ldflags=-s", "-o", prefix+"/bin/etcd", "tool")
+	if err := run(ctx, moduleDir, "go", "build", "-ldflags=-s", "-o", prefix+"/bin/", "tool"); err != nil {
+		return err
+	}
+	return os.Rename(prefix+"/bin/server", prefix+"/bin/etcd")
 }
 
 func installCNI(ctx context.Context, moduleDir, _, prefix string) error {
