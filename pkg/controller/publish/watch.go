@@ -91,6 +91,15 @@ func (p *Publisher) Relist(now time.Time, objects []*v1alpha1.PolicyRecord, reso
 		}
 	}
 	p.history.watched = max(p.history.watched, ParseVersion(resourceVersion))
+	p.doubt(ParseVersion(resourceVersion)) // a record may have come and gone unseen
+}
+
+// doubt calls for a checkpoint, since agents may have frozen at a version.
+func (p *Publisher) doubt(version uint64) {
+	p.history.foreign = max(p.history.foreign, version)
+	if p.phase == leading {
+		since(&p.uncommitted, p.now)
+	}
 }
 
 func (p *Publisher) checkTerm() {
@@ -104,6 +113,9 @@ func (p *Publisher) checkTerm() {
 func (p *Publisher) sight(r *record, seen sighting) {
 	switch {
 	case r.writing:
+		if r.have == nil && r.early != nil && seen.have == nil {
+			p.doubt(seen.version) // it has come and gone during its creation
+		}
 		r.early = &seen
 		return
 	case seen.version <= r.version:
@@ -113,18 +125,15 @@ func (p *Publisher) sight(r *record, seen sighting) {
 	if r.have != nil || seen.have != nil {
 		p.store(r, seen.have)
 		r.unsure, r.retryAt, r.conflicted = false, time.Time{}, time.Time{}
-		p.history.foreign = max(p.history.foreign, seen.version)
+		p.doubt(seen.version)
 		if seen.have != nil {
 			p.history.seq = max(p.history.seq, seen.have.spec.Seq)
 		}
 		if r.batch != nil {
 			p.list(r.batch, addressesIn(r.have))
 		}
-		if p.phase == leading {
-			since(&p.uncommitted, p.now)
-			if r != p.checkpoint {
-				p.owe(r)
-			}
+		if p.phase == leading && r != p.checkpoint {
+			p.owe(r)
 		}
 		p.schedule(r)
 	}
