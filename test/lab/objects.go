@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -40,6 +42,17 @@ func (l *Lab) InstallCRDs(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// InstallClusterPolicyCRD installs the experimental ClusterNetworkPolicy CRD of
+// the module version that Picket is built with.
+func (l *Lab) InstallClusterPolicyCRD(ctx context.Context) error {
+	module, err := exec.CommandContext(ctx, "go", "list", "-m", "-f", "{{.Dir}}", "sigs.k8s.io/network-policy-api").Output()
+	if err != nil {
+		return fmt.Errorf("find the ClusterNetworkPolicy CRD: %w", err)
+	}
+	return l.InstallCRD(ctx, filepath.Join(strings.TrimSpace(string(module)),
+		"config/crd/experimental/policy.networking.k8s.io_clusternetworkpolicies.yaml"))
 }
 
 // InstallCRD applies the one CRD in a file, and returns when its kind is served.

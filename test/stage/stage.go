@@ -8,9 +8,6 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"strings"
 	"sync"
 	"testing"
 
@@ -66,10 +63,5 @@ func (st *Stage) start(ctx context.Context) (err error) {
 		st.sentinels = append(st.sentinels, pod)
 	}
 	// Picket is already running, and has to notice the CRD.
-	module, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}", "sigs.k8s.io/network-policy-api").Output()
-	if err != nil {
-		return fmt.Errorf("find the ClusterNetworkPolicy CRD: %w", err)
-	}
-	return st.lab.InstallCRD(ctx, filepath.Join(strings.TrimSpace(string(module)),
-		"config/crd/experimental/policy.networking.k8s.io_clusternetworkpolicies.yaml"))
+	return st.lab.InstallClusterPolicyCRD(ctx)
 }

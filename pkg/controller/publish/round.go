@@ -159,6 +159,10 @@ func (p *Publisher) checkpointWritten(spec *v1alpha1.RecordSpec) {
 	if p.round != nil {
 		p.endRound()
 	}
+	p.unpark()
+}
+
+func (p *Publisher) unpark() {
 	for parked := &p.queues[parkedQueue]; len(*parked) > 0; {
 		p.schedule((*parked)[0])
 	}

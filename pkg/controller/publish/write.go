@@ -181,6 +181,7 @@ func (p *Publisher) failed(write *Write, err error) {
 	switch {
 	case r == p.checkpoint && p.phase == leading:
 		since(&p.uncommitted, write.since)
+		p.unpark() // the next attempt may have to wait for some of them
 	case r.batch != nil:
 		r.batch.need = max(r.batch.need, write.need)
 		if write.Verb == Create {
