@@ -1,0 +1,115 @@
+package compiler
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+	"testing"
+
+	"picket.dev/picket/pkg/apis/picket/v1alpha1"
+)
+
+const smallBudget = 100_000
+
+// manyPorts writes a policy with one rule for so many even TCP ports, from 2.
+func (n *node) manyPorts(key string, action v1alpha1.Action, count int32) {
+	spec := n.parse(key, ingress("allPeers: true, action: "+string(action)))
+	rule := &spec.Policy.Ingress.Rules[0]
+	for i := range count {
+		rule.Ports = append(rule.Ports, v1alpha1.Port{Protocol: "TCP", First: 2 + 2*i, Last: 2 + 2*i})
+	}
+	n.put(key, spec)
+}
+
+func TestAPolicyOverTheBudgetIsCutAndNamed(t *testing.T) {
+	n := newKernelNode(t, Options{Budget: smallBudget})
+	n.policy("shop/small", ingress("action: Accept, allPeers: true, ports: [{protocol: TCP, first: 81, last: 81}]"))
+	n.manyPorts("vault/large", v1alpha1.ActionAccept, 4000)
+	n.manyPorts("shop/huge", v1alpha1.ActionAccept, 7000)
+	n.commit()
+	if faults := n.Faults(); n.faulty() != "shop/huge" || !errors.Is(faults[0].Err, ErrTooLarge) || n.Stats().Pressure > 1 {
+		t.Fatalf("the faults are %v, and the pressure %v", faults, n.Stats().Pressure)
+	}
+	n.allows("192.0.2.1 10.0.1.1 81", "192.0.2.1 10.0.1.2 8000")
+	n.denies("192.0.2.1 10.0.1.1 80", "192.0.2.1 10.0.1.1 83", "192.0.2.1 10.0.1.2 8002")
+
+	n.manyPorts("shop/huge", v1alpha1.ActionAccept, 100)
+	if n.commit(); n.faulty() != "" {
+		t.Errorf("after the policy shrank the faults are %v", n.Faults())
+	}
+	n.allows("192.0.2.1 10.0.1.1 80")
+}
+
+func TestACutPolicyComesBackWhenThereIsRoom(t *testing.T) {
+	n := newKernelNode(t, Options{Budget: smallBudget})
+	n.manyPorts("shop/larger", v1alpha1.ActionAccept, 4000)
+	n.manyPorts("vault/large", v1alpha1.ActionAccept, 3000)
+	n.commit()
+	n.denies("192.0.2.1 10.0.1.1")
+	n.remove("vault/large")
+	n.commit()
+	n.allows("192.0.2.1 10.0.1.1")
+}
+
+func TestAClusterPolicyOverTheBudgetStillDenies(t *testing.T) {
+	n := newKernelNode(t, Options{Budget: smallBudget})
+	n.policy("shop/http", ingress(acceptHTTP))
+	n.manyPorts("rail", v1alpha1.ActionDeny, 7000)
+	if n.commit(); n.faulty() != "rail" {
+		t.Errorf("the faults are %v", n.Faults())
+	}
+	n.denies("192.0.2.1 10.0.1.1", "192.0.2.1 10.0.1.2 14000")
+}
+
+// Each of the tenant's blocks makes a row, which repeats the others' rules.
+func TestATenantCannotGetAnothersPolicyCut(t *testing.T) {
+	n := newKernelNode(t, Options{Budget: smallBudget})
+	const everyone = "blocks: [{cidr: 0.0.0.0/0}], ports: [{protocol: TCP, first: %d, last: %[1]d}], action: "
+	var denials, admissions, hosts []string
+	for i := range 20 {
+		denials = append(denials, fmt.Sprintf(everyone+"Deny", 1000+i))
+		admissions = append(admissions, fmt.Sprintf(everyone+"Accept", 80+i))
+	}
+	for i, addr := 0, netip.MustParseAddr("172.16.0.0"); i < 400; i, addr = i+1, addr.Next() {
+		hosts = append(hosts, fmt.Sprintf("action: Accept, allPorts: true, blocks: [{cidr: %s/32}]", addr))
+	}
+	n.policy("rail", ingress(denials...))
+	n.policy("vault/neighbour", ingress(admissions...))
+	n.policy("shop/hosts", ingress(hosts...))
+	if n.commit(); n.faulty() != "shop/hosts" {
+		t.Errorf("the faults are %v", n.Faults())
+	}
+	n.allows("192.0.2.1 10.0.1.2")
+}
+
+func TestManySmallPoliciesAreCutInTheirOwnNamespace(t *testing.T) {
+	n := newKernelNode(t, Options{Budget: smallBudget})
+	n.manyPorts("vault/largest", v1alpha1.ActionAccept, 500)
+	for i := range 1000 {
+		n.manyPorts(fmt.Sprint("shop/small-", i), v1alpha1.ActionAccept, 50)
+	}
+	n.commit()
+	if cut := n.faulty(); strings.Contains(cut, "vault") || len(n.Faults()) < 875 {
+		t.Errorf("%d policies were cut: %.200s", len(n.Faults()), cut)
+	}
+	n.allows("192.0.2.1 10.0.1.2 1000")
+	n.denies("192.0.2.1 10.0.1.1 81")
+}
+
+func TestPeersThatArriveLaterCountAgainstTheBudget(t *testing.T) {
+	n := newKernelNode(t, Options{Budget: smallBudget})
+	var rules []string
+	for i := range 300 {
+		rules = append(rules, fmt.Sprintf("action: Accept, pods: [{podSelector: {}, set: s%d}], ports: [%s]", i, strings.Repeat("{protocol: TCP, first: 80, last: 80},", 30)))
+	}
+	n.policy("shop/classes", ingress(rules...))
+	for i := 0; n.faulty() == ""; i++ {
+		address := fmt.Sprintf("10.1.%d.%d", i/200, i%200)
+		n.batch(fmt.Sprint("shop.", i), fmt.Sprintf("pod-%d=%s,s%d", i, address, i))
+		n.commit()
+		if n.expect(n.faulty() == "", address+" 10.0.1.1"); i == len(rules) {
+			t.Fatalf("nothing was cut at a pressure of %v", n.Stats().Pressure)
+		}
+	}
+}
