@@ -65,7 +65,11 @@ func (p Policy) To(ports []Port, peers ...Peer) Policy {
 }
 
 func appIn(namespace, app string) Peer {
-	return Peer{NamespaceSelector: Select(corev1.LabelMetadataName, namespace), PodSelector: Select("app", app)}
+	key := PurposeLabel
+	if namespace == System {
+		key = corev1.LabelMetadataName
+	}
+	return Peer{NamespaceSelector: Select(key, namespace), PodSelector: Select("app", app)}
 }
 
 func notIn(key, value string) *metav1.LabelSelector {

@@ -62,6 +62,9 @@ const (
 	Ingress    = "ingress"
 )
 
+// PurposeLabel is what policies select Monitoring and Ingress by.
+const PurposeLabel = "purpose"
+
 // AppPort is the port that apps serve on, under the name "http".
 const AppPort = 8080
 
@@ -93,8 +96,9 @@ func New(shape Shape, size Size, seed uint64) *Cluster {
 	if shape == Huge {
 		size.Namespaces, size.Apps = 1, size.Namespaces*size.Apps
 	}
-	for _, name := range []string{System, Monitoring, Ingress} {
-		c.AddNamespace(name, nil)
+	c.AddNamespace(System, nil)
+	for _, name := range []string{Monitoring, Ingress} {
+		c.AddNamespace(name, map[string]string{PurposeLabel: name})
 	}
 	c.addService(c.AddApp(System, "kube-dns", 2, nil))
 	c.Scraper = c.AddApp(Monitoring, "prometheus", 10, nil)
