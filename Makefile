@@ -44,8 +44,9 @@ demo: build ## Show a policy at work on two nodes (uses sudo; KEEP=1 leaves the 
 	go build -o bin/picket-demo ./test/demo
 	@$(WITH_TOOLS) $(AS_ROOT) bin/picket-demo $(if $(filter-out 0,$(KEEP)),--keep)
 
-generate: ## Regenerate API code, CRDs and BPF objects (needs clang-19, llvm-19 and libbpf-dev)
+generate: ## Regenerate API code, manifests and BPF objects (needs clang-19, llvm-19 and libbpf-dev)
 	hack/update-codegen.sh
+	hack/update-manifests.sh
 	go generate ./pkg/agent/datapath
 
 lint: ## Run go vet and golangci-lint

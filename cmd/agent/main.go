@@ -11,6 +11,7 @@ import (
 	"k8s.io/component-base/cli"
 
 	"picket.dev/picket/pkg/agent"
+	"picket.dev/picket/pkg/agent/resident"
 	"picket.dev/picket/pkg/daemon"
 )
 
@@ -23,8 +24,10 @@ func command() *cobra.Command {
 		Long:  "Loads the controller's records into BPF programs, and serves picket-cni.\nThe last verdicts stay in force when it stops.",
 	}
 	var options agent.Options
+	var node resident.Options
 	var exempt []string
 	flags := cmd.Flags()
+	node.AddFlags(flags)
 	flags.StringVar(&options.NodeName, "node-name", "", "Name of this node's Node object. Required.")
 	flags.BoolVar(&options.Audit, "audit", false, "Enforce no policy on this node, and report the flows that would be denied.")
 	flags.StringArrayVar(&exempt, "source-guard-exempt", nil, "Pods that may send from any address, as NAMESPACE or NAMESPACE:SELECTOR. Can be repeated.")
@@ -36,14 +39,20 @@ func command() *cobra.Command {
 			}
 			options.Exempt = append(options.Exempt, exemption)
 		}
-		return agent.New(ctx, config, options)
+		enforcer, err := agent.New(ctx, config, options)
+		if err != nil {
+			return nil, err
+		}
+		return resident.New(config, node, enforcer, agent.Cleanup)
 	})
 
-	cmd.AddCommand(&cobra.Command{
+	cleanup := &cobra.Command{
 		Use:   "cleanup",
 		Short: "Remove Picket from this node, which opens its pods",
 		Args:  cobra.NoArgs,
-		RunE:  func(*cobra.Command, []string) error { return agent.Cleanup() },
-	})
+		RunE:  func(*cobra.Command, []string) error { return node.Clean(agent.Cleanup) },
+	}
+	node.AddDirFlags(cleanup.Flags())
+	cmd.AddCommand(cleanup)
 	return cmd
 }

@@ -5,13 +5,16 @@ import (
 	"github.com/spf13/cobra"
 
 	"picket.dev/picket/pkg/cli"
+	"picket.dev/picket/pkg/cli/lifecycle"
 )
 
 var plugin = cli.Plugin{
-	Name:     "kubectl-picket",
-	Short:    "Install Picket, and see what network policies do",
+	Name:  "kubectl-picket",
+	Short: "Install Picket, and see what network policies do",
 	Commands: []func(*cli.Env) *cobra.Command{
-		// One line a command.
+		lifecycle.Install,
+		lifecycle.Status,
+		lifecycle.Uninstall,
 	},
 }
 

@@ -122,12 +122,34 @@ func (c *Client) Delete(ctx context.Context, objects []*Object, progress io.Writ
 		switch {
 		case err == nil:
 			fmt.Fprintln(progress, Name(object), "deleted")
-		case !apierrors.IsNotFound(err) && !meta.IsNoMatchError(err):
+		case !isAbsent(err):
 			return fmt.Errorf("deleting %s: %w", Name(object), err)
 		}
 	}
 	return nil
 }
+
+// WaitUntilGone returns when none of the objects exists.
+func (c *Client) WaitUntilGone(ctx context.Context, objects []*Object) error {
+	for _, object := range objects {
+		err := wait.PollUntilContextCancel(ctx, 100*time.Millisecond, true, func(ctx context.Context) (bool, error) {
+			resource, err := c.Resource(object)
+			if err == nil {
+				_, err = resource.Get(ctx, object.GetName(), metav1.GetOptions{})
+			}
+			if isAbsent(err) {
+				return true, nil
+			}
+			return false, err
+		})
+		if err != nil {
+			return fmt.Errorf("waiting for %s to go: %w", Name(object), err)
+		}
+	}
+	return nil
+}
+
+func isAbsent(err error) bool { return apierrors.IsNotFound(err) || meta.IsNoMatchError(err) }
 
 // Resource returns the client for an object's kind and namespace.
 func (c *Client) Resource(object *Object) (dynamic.ResourceInterface, error) {

@@ -4,6 +4,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -67,6 +68,9 @@ func (e *Env) Namespace() (string, error) {
 	namespace, _, err := e.Flags.ToRawKubeConfigLoader().Namespace()
 	return namespace, err
 }
+
+// PicketNamespace returns where Picket is installed: the value of -n, or else kube-system.
+func (e *Env) PicketNamespace() string { return cmp.Or(*e.Flags.Namespace, "kube-system") }
 
 // Exit statuses, as diff and grep use them.
 const (

@@ -29,6 +29,12 @@ type Dirs struct {
 
 func (d Dirs) binary() string { return filepath.Join(d.Bin, PluginName) }
 
+// HasBinary reports whether some version of the plugin is installed.
+func (d Dirs) HasBinary() bool {
+	_, err := os.Stat(d.binary())
+	return err == nil
+}
+
 // InstallBinary copies the plugin from source, with its receipt.
 func (d Dirs) InstallBinary(source string, receipt Receipt) error {
 	program, err := os.ReadFile(source)

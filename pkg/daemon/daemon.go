@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/component-base/featuregate"
@@ -39,6 +40,7 @@ type options struct {
 	kubeconfig  string
 	master      string
 	bindAddress string
+	sharePort   bool
 	profiling   bool
 }
 
@@ -50,6 +52,7 @@ func Configure(cmd *cobra.Command, bindAddress string, build func(context.Contex
 	flags.StringVar(&opts.kubeconfig, "kubeconfig", "", "Path to a kubeconfig. Empty means the pod's service account.")
 	flags.StringVar(&opts.master, "master", "", "URL of the API server, in place of the kubeconfig's or the kubernetes Service's.")
 	flags.StringVar(&opts.bindAddress, "bind-address", bindAddress, "Host and port that serve /livez, /readyz, /healthz and /metrics.")
+	flags.BoolVar(&opts.sharePort, "permit-port-sharing", false, "Bind with SO_REUSEPORT, so that replicas on one node can share the port.")
 	flags.BoolVar(&opts.profiling, "profiling", false, "Also serve /debug/pprof.")
 	logging := logsapi.NewLoggingConfiguration()
 	logsapi.AddFlags(logging, flags)
@@ -77,7 +80,7 @@ func Configure(cmd *cobra.Command, bindAddress string, build func(context.Contex
 		if err != nil {
 			return err
 		}
-		listener, err := net.Listen("tcp", opts.bindAddress)
+		listener, err := opts.listen(ctx)
 		if err != nil {
 			return fmt.Errorf("--bind-address: %w", err)
 		}
@@ -105,6 +108,17 @@ func (o *options) restConfig() (*rest.Config, error) {
 		config.Host = o.master
 	}
 	return config, nil
+}
+
+func (o *options) listen(ctx context.Context) (net.Listener, error) {
+	var config net.ListenConfig
+	if o.sharePort {
+		config.Control = func(_, _ string, conn syscall.RawConn) (err error) {
+			controlErr := conn.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) })
+			return errors.Join(controlErr, err)
+		}
+	}
+	return config.Listen(ctx, "tcp", o.bindAddress)
 }
 
 func (o *options) handler(service Service) http.Handler {
