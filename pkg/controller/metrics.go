@@ -31,6 +31,7 @@ var (
 	policiesGauge = gauge("policies", "Source policies of all kinds.")
 	faultyGauge   = gauge("faulty_policies", "Policies that are not enforced as written.")
 	podsGauge     = gauge("pods", "Pods that have a place in a batch.")
+	omittedGauge  = gauge("omitted_pods", "Pods with more peer sets and named ports than a record can hold.")
 	backlogGauge  = gauge("backlog", "Records that are due a write.")
 
 	writesTotal = register(metrics.NewCounterVec(&metrics.CounterOpts{
@@ -54,6 +55,7 @@ func observeStats(stats publish.Stats) {
 	policiesGauge.Set(float64(stats.Policies))
 	faultyGauge.Set(float64(stats.Faulty))
 	podsGauge.Set(float64(stats.Pods))
+	omittedGauge.Set(float64(stats.Omitted))
 	backlogGauge.Set(float64(stats.Backlog))
 }
 

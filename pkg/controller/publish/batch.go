@@ -25,9 +25,10 @@ const (
 // batch is the pods of one Endpoints record.
 type batch struct {
 	*record
-	space *space
-	pods  []*resolve.Pod
-	need  need
+	space   *space
+	pods    []*resolve.Pod
+	need    need
+	vacancy vacancy
 	// weight is its size as JSON, less the sets and ports of its first group, which
 	// no split would save.
 	weight int
@@ -50,6 +51,7 @@ func (p *Publisher) mark(b *batch, level need) {
 		b.since = time.Time{} // a loss is nothing that anyone waits for
 	}
 	b.need = level
+	p.checkRoom(b)
 	since(&b.since, p.now)
 	p.schedule(b.record)
 }
@@ -67,10 +69,10 @@ func (p *Publisher) planBatch(b *batch) *Write {
 		return nil
 	}
 	b.weight = weigh(groups)
-	p.checkRoom(b)
 	spec := v1alpha1.RecordSpec{Type: v1alpha1.RecordEndpoints, Namespace: b.space.name, Endpoints: groups}
 	level := b.need
 	b.need = needNothing
+	p.checkRoom(b)
 	if b.holds(&spec) || b.have == nil && !b.unsure && len(groups) == 0 {
 		p.batchWritten(b, addrs)
 		p.settle(b.record)
@@ -110,8 +112,11 @@ func (p *Publisher) render(b *batch) (groups []v1alpha1.EndpointGroup, addrs []n
 		}
 		tags := p.resolver.Sets(pod)
 		// No record can hold a pod with this many sets, and it must not block the rest.
-		if len(addrs) == first || headerBytes(tags, pod.Ports) > MaxRecordBytes {
+		if p.omitted.Delete(pod); headerBytes(tags, pod.Ports) > MaxRecordBytes {
+			p.omitted.Insert(pod)
 			addrs = addrs[:first]
+		}
+		if len(addrs) == first {
 			continue
 		}
 		at := slices.IndexFunc(groups, func(group v1alpha1.EndpointGroup) bool {

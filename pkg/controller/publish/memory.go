@@ -103,7 +103,7 @@ func (s *MemoryStore) Drain(publisher *Publisher, now time.Time, watcher func(Ev
 	for {
 		write := publisher.Next(now)
 		if write == nil {
-			wake := publisher.Wake()
+			wake := publisher.wakeForWrites()
 			if wake.IsZero() {
 				return now
 			}

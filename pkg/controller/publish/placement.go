@@ -26,7 +26,7 @@ type space struct {
 	// gone that only its batches keep it.
 	known, gone bool
 	batches     sets.Set[*batch]
-	roomy       sets.Set[*batch]
+	roomy       vacancies
 	// spare is the one batch that stays when empty.
 	spare     *batch
 	nextBatch int
@@ -39,7 +39,7 @@ type space struct {
 func (p *Publisher) space(name string) *space {
 	s := p.spaces[name]
 	if s == nil {
-		s = &space{name: name, batches: sets.New[*batch](), roomy: sets.New[*batch](), waiting: sets.New[*resolve.Pod]()}
+		s = &space{name: name, batches: sets.New[*batch](), waiting: sets.New[*resolve.Pod]()}
 		p.spaces[name] = s
 	}
 	return s
@@ -114,22 +114,12 @@ func (p *Publisher) placeWaiting(s *space) {
 	}
 }
 
-// place gives a pod the batch that it will stay in: one that is to be written
-// anyway, or else the emptiest.
+// place gives a pod the batch that it will stay in.
 func (p *Publisher) place(s *space, pod *resolve.Pod) *batch {
-	var best *batch
-	for b := range s.roomy {
-		if best == nil || cmp.Or(
-			cmp.Compare(min(best.need, needRemoval), min(b.need, needRemoval)),
-			cmp.Compare(len(b.pods), len(best.pods)),
-			strings.Compare(b.name, best.name),
-		) < 0 {
-			best = b
-		}
+	if len(s.roomy) == 0 {
+		p.checkRoom(p.newBatch(s))
 	}
-	if best == nil {
-		best = p.newBatch(s)
-	}
+	best := s.roomy[0]
 	p.admit(best, pod)
 	return best
 }
@@ -152,23 +142,23 @@ func (p *Publisher) admit(b *batch, pod *resolve.Pod) {
 	}
 	b.pods = append(b.pods, pod)
 	p.homes[pod] = b
-	p.checkRoom(b)
 	p.mark(b, needArrival)
+	p.checkRoom(b)
 }
 
 func (p *Publisher) evict(pod *resolve.Pod) {
 	b := p.homes[pod]
 	delete(p.homes, pod)
+	p.omitted.Delete(pod)
 	b.weight -= b.weight / len(b.pods) // an estimate until the next write
 	b.pods = slices.DeleteFunc(b.pods, func(other *resolve.Pod) bool { return other == pod })
 	p.checkRoom(b)
 }
 
 func (p *Publisher) checkRoom(b *batch) {
+	b.space.roomy.remove(b)
 	if len(b.pods) < p.options.ChunkSize && b.weight < max(p.options.ChunkSize, DefaultChunkSize)*bytesPerSlot {
-		b.space.roomy.Insert(b)
-	} else {
-		b.space.roomy.Delete(b)
+		b.space.roomy.add(b)
 	}
 }
 
@@ -186,7 +176,7 @@ func (p *Publisher) retireIdle() {
 			s.spare = nil
 		}
 		s.batches.Delete(b)
-		s.roomy.Delete(b)
+		s.roomy.remove(b)
 		r.batch, r.leaves = nil, s
 		p.owe(r)
 	}

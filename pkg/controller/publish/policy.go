@@ -19,8 +19,8 @@ const (
 	MaxRecordBytes = 1 << 20
 	// maxItemBytes bounds any one peer, port, label or value as JSON.
 	maxItemBytes = 512
-	// refusalPeriod is how often a policy that the server refused is offered
-	// again, in case an admission rule or the CRD has been mended.
+	// refusalPeriod is how often a refused policy is offered again, in case an
+	// admission rule or the CRD has been mended, or other policies have gone.
 	refusalPeriod = time.Minute
 )
 
@@ -52,6 +52,9 @@ func (p *Publisher) revisePolicy(key resolve.PolicyKey) {
 	p.round.policies[r] = v
 	if size, over := oversize(policy); over {
 		p.wantPolicy(r, p.standIn(v, fmt.Sprintf("it resolves to %d bytes, and the limit is %d", size, MaxRecordBytes)))
+	} else if !p.resolver.Affords(policy) {
+		p.refused[key] = p.now.Add(refusalPeriod)
+		p.wantPolicy(r, p.standIn(v, fmt.Sprintf("with it the policies of its scope would select peers in more than %d different ways", resolve.MaxSets)))
 	} else if policy.Fault != "" && policy.Ingress == nil && policy.Egress == nil && v.hasLastVersion() {
 		// Nothing of this version could be understood, and it would open its pods.
 		v.outcome = Outcome{Source: policy.Source, Fault: "an earlier version stays in force: " + policy.Fault}

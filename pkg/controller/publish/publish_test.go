@@ -246,6 +246,51 @@ func TestAPolicyThatCannotBePublished(t *testing.T) {
 	}
 }
 
+func TestOneTenantCannotCrowdOutOtherPods(t *testing.T) {
+	r := newRig(t, usual, town()...)
+	greedy := func(n int) *networkingv1.NetworkPolicy {
+		policy := admit(fmt.Sprint("greedy-", n), "web", 1)
+		for i := range resolve.MaxSets/4 - 1 {
+			policy.Spec.Ingress[0].From = append(policy.Spec.Ingress[0].From, networkingv1.NetworkPolicyPeer{
+				NamespaceSelector: &metav1.LabelSelector{},
+				PodSelector: &metav1.LabelSelector{MatchExpressions: []metav1.LabelSelectorRequirement{
+					{Key: fmt.Sprint("k", n, "-", i), Operator: metav1.LabelSelectorOpDoesNotExist},
+				}},
+			})
+		}
+		return policy
+	}
+	for n := range 5 {
+		r.apply(greedy(n)).drain()
+	}
+	if stats, fault := r.publisher.Stats(), r.record("np.shop.greedy-4").Spec.Policy.Fault; stats.Faulty != 1 || stats.Omitted != 0 || fault == "" {
+		t.Fatalf("the stats are %+v, and the last policy's fault is %q", stats, fault)
+	}
+	r.remove(greedy(0)).drain()
+	if r.after(time.Minute).drain(); r.publisher.Stats().Faulty != 0 {
+		t.Error("the policy stays out although there is room")
+	}
+}
+
+func TestABatchThatOutgrowsARecordIsSplit(t *testing.T) {
+	r := newRig(t, usual, town()...)
+	var pods []runtime.Object
+	for i := range 3 {
+		p := pod("shop", fmt.Sprint("big-", i), "web", 10+i)
+		r.apply(p).drain()
+		p = p.DeepCopy()
+		p.Spec.Containers = []corev1.Container{{}}
+		for port := range int32(10_000) {
+			p.Spec.Containers[0].Ports = append(p.Spec.Containers[0].Ports, corev1.ContainerPort{Name: fmt.Sprint("p", i, port), ContainerPort: port + 1})
+		}
+		pods = append(pods, p)
+	}
+	r.apply(pods...).expect("create pods.shop.1", "create pods.shop.2", "create pods.shop.3", "update pods.shop.0", commit)
+	if err := publishtest.Diff(r.store.List(), publish.Snapshot(append(town(), pods...))); err != nil {
+		t.Errorf("%.500v", err)
+	}
+}
+
 func TestARefusedPolicyIsOfferedAgain(t *testing.T) {
 	r := newRig(t, usual, town()...)
 	r.refuse = func(write *publish.Write) error {

@@ -113,6 +113,7 @@ type Publisher struct {
 	homes     map[*resolve.Pod]*batch
 	listed    map[netip.Addr]*batch
 	unflushed sets.Set[*record]
+	omitted   sets.Set[*resolve.Pod]
 }
 
 // New returns a publisher that only follows the watch, until Lead.
@@ -135,6 +136,7 @@ func New(resolver *resolve.Resolver, options Options) *Publisher {
 		homes:     map[*resolve.Pod]*batch{},
 		listed:    map[netip.Addr]*batch{},
 		unflushed: sets.New[*record](),
+		omitted:   sets.New[*resolve.Pod](),
 	}
 	p.checkpoint = p.record(v1alpha1.CheckpointName)
 	return p
@@ -158,6 +160,8 @@ type Stats struct {
 	Leading                bool
 	Term, Seq              int64
 	Policies, Faulty, Pods int
+	// Omitted is the number of pods that no record can hold.
+	Omitted int
 	// Backlog is the number of records that are due a write.
 	Backlog int
 }
@@ -166,7 +170,7 @@ type Stats struct {
 func (p *Publisher) Stats() Stats {
 	stats := Stats{
 		Leading: p.phase == leading, Term: p.term, Seq: p.history.seq,
-		Policies: p.resolver.Policies(), Faulty: len(p.faults), Pods: len(p.homes),
+		Policies: p.resolver.Policies(), Faulty: len(p.faults), Pods: len(p.homes), Omitted: len(p.omitted),
 	}
 	for _, queue := range p.queues[:idleQueue] {
 		stats.Backlog += len(queue)
@@ -259,12 +263,17 @@ func (p *Publisher) pop() *record {
 // Wake returns when Next, having returned nil, may have a write even if nothing
 // happens until then. It is zero if there is no such time.
 func (p *Publisher) Wake() time.Time {
-	var wake time.Time
-	consider := func(at time.Time) {
-		if wake.IsZero() || at.Before(wake) {
-			wake = at
-		}
+	wake := p.wakeForWrites()
+	for _, at := range p.refused {
+		since(&wake, at)
 	}
+	return wake
+}
+
+// wakeForWrites leaves out the refused policies, which may be offered for ever.
+func (p *Publisher) wakeForWrites() time.Time {
+	var wake time.Time
+	consider := func(at time.Time) { since(&wake, at) }
 	period, funded := p.options.BatchPeriod, p.budget.fundedAt()
 	for kind, queue := range p.queues {
 		if len(queue) == 0 || p.err != nil {
@@ -285,9 +294,6 @@ func (p *Publisher) Wake() time.Time {
 		case idleQueue:
 			consider(at)
 		}
-	}
-	for _, at := range p.refused {
-		consider(at)
 	}
 	return wake
 }

@@ -197,12 +197,7 @@ func (q *queue) Push(item any) {
 	*q = append(*q, r)
 }
 
-func (q *queue) Pop() any {
-	last := len(*q) - 1
-	r := (*q)[last]
-	(*q)[last], *q = nil, (*q)[:last]
-	return r
-}
+func (q *queue) Pop() any { return popLast((*[]*record)(q)) }
 
 // PolicyName returns the name of a policy's record. A namespace's name has no
 // dot, so no two policies share one.

@@ -31,7 +31,9 @@ type group struct {
 // peerSet is a selection whose pods are being tagged.
 type peerSet struct {
 	holds int
-	pods  labels.Selector
+	// sponsor is the namespace of the policy that first held it.
+	sponsor string
+	pods    labels.Selector
 	// It looks either in one namespace or in a scope.
 	namespace *namespace
 	scope     *scope
@@ -156,6 +158,22 @@ func taggedPeers(policy *v1alpha1.Policy) iter.Seq[*v1alpha1.PodPeer] {
 	}
 }
 
+// MaxSets bounds the peer sets that the policies of one namespace, or the
+// cluster-wide ones, may bring in. Without it one tenant could tag other
+// tenants' pods until no record could hold them.
+const MaxSets = 20_000
+
+// Affords reports whether holding a policy would stay within MaxSets.
+func (r *Resolver) Affords(policy *v1alpha1.Policy) bool {
+	fresh := sets.New[v1alpha1.SetID]()
+	for peer := range taggedPeers(policy) {
+		if r.sets[peer.Set] == nil {
+			fresh.Insert(peer.Set)
+		}
+	}
+	return len(fresh) == 0 || r.sponsored[policy.Source.Namespace]+len(fresh) <= MaxSets
+}
+
 // Hold tags pods with the peer sets of a translated or Sound policy, until it is
 // released. A writer holds every version that an agent may be enforcing.
 func (r *Resolver) Hold(policy *v1alpha1.Policy) {
@@ -164,7 +182,8 @@ func (r *Resolver) Hold(policy *v1alpha1.Policy) {
 			set.holds++
 			continue
 		}
-		set := &peerSet{holds: 1, pods: compile(peer.PodSelector)}
+		set := &peerSet{holds: 1, sponsor: policy.Source.Namespace, pods: compile(peer.PodSelector)}
+		r.sponsored[set.sponsor]++
 		r.sets[peer.Set] = set
 		if peer.Namespace != "" {
 			set.namespace = r.namespace(peer.Namespace)
@@ -185,6 +204,9 @@ func (r *Resolver) Release(policy *v1alpha1.Policy) {
 			continue
 		}
 		delete(r.sets, peer.Set)
+		if r.sponsored[set.sponsor]--; r.sponsored[set.sponsor] == 0 {
+			delete(r.sponsored, set.sponsor)
+		}
 		r.retagMembers(set)
 		if set.namespace != nil {
 			set.namespace.sets.Remove(peer.Set)

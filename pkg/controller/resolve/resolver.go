@@ -35,6 +35,7 @@ type Resolver struct {
 	nodesChanged bool
 
 	sets       map[v1alpha1.SetID]*peerSet
+	sponsored  map[string]int
 	scopes     map[string]*scope
 	scopeIndex selectorindex.Selectors[*scope]
 	views      selectorindex.Labelled[*view]
@@ -71,6 +72,7 @@ func New() *Resolver {
 		nodePolicies: map[string]*policyv1beta1.ClusterNetworkPolicy{},
 		nodes:        map[string]Node{},
 		sets:         map[v1alpha1.SetID]*peerSet{},
+		sponsored:    map[string]int{},
 		scopes:       map[string]*scope{},
 		retagged:     sets.New[*group](),
 	}
