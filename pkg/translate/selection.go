@@ -8,6 +8,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/lru"
 
 	"picket.dev/picket/pkg/apis/picket/v1alpha1"
 	"picket.dev/picket/pkg/digest"
@@ -66,11 +67,19 @@ func selectPods(namespace string, namespaces, pods *metav1.LabelSelector) (selec
 	return selection, err
 }
 
+// recent interns normalised selectors. A cluster repeats a few of them in every
+// namespace, and each costs a map and a validation by regular expressions.
+var recent = lru.New(4096)
+
 // normalise gives the spellings of a selector one form, so that they share a
-// peer set. That of the empty selector is nil.
+// peer set. That of the empty selector is nil. The result must not be changed.
 func normalise(selector *metav1.LabelSelector) (*metav1.LabelSelector, error) {
 	if selector == nil || len(selector.MatchLabels)+len(selector.MatchExpressions) == 0 {
 		return nil, nil
+	}
+	key, _ := selector.Marshal() // plain data, and in a fixed order
+	if normal, known := recent.Get(string(key)); known {
+		return normal.(*metav1.LabelSelector), nil
 	}
 	if _, err := metav1.LabelSelectorAsSelector(selector); err != nil {
 		return nil, err
@@ -99,6 +108,7 @@ func normalise(selector *metav1.LabelSelector) (*metav1.LabelSelector, error) {
 		}
 		normal.MatchExpressions = append(normal.MatchExpressions, requirement)
 	}
+	recent.Add(string(key), normal)
 	return normal, nil
 }
 

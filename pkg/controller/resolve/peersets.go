@@ -182,14 +182,14 @@ func (r *Resolver) Hold(policy *v1alpha1.Policy) {
 			set.holds++
 			continue
 		}
-		set := &peerSet{holds: 1, sponsor: policy.Source.Namespace, pods: compile(peer.PodSelector)}
+		set := &peerSet{holds: 1, sponsor: policy.Source.Namespace, pods: r.compile(peer.PodSelector)}
 		r.sponsored[set.sponsor]++
 		r.sets[peer.Set] = set
 		if peer.Namespace != "" {
 			set.namespace = r.namespace(peer.Namespace)
 			set.namespace.sets.Add(peer.Set, set.pods)
 		} else {
-			set.scope = r.scope(compile(peer.NamespaceSelector))
+			set.scope = r.scope(r.compile(peer.NamespaceSelector))
 			set.scope.sets.Add(peer.Set, set.pods)
 		}
 		r.retagMembers(set)
@@ -218,11 +218,15 @@ func (r *Resolver) Release(policy *v1alpha1.Policy) {
 	}
 }
 
-func compile(selector *metav1.LabelSelector) labels.Selector {
+func (r *Resolver) compile(selector *metav1.LabelSelector) labels.Selector {
 	if selector == nil {
 		return labels.Everything()
 	}
+	if compiled, known := r.compiled.Get(selector); known {
+		return compiled.(labels.Selector)
+	}
 	compiled, _ := metav1.LabelSelectorAsSelector(selector) // held policies are valid
+	r.compiled.Add(selector, compiled)
 	return compiled
 }
 

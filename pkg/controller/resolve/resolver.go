@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/utils/lru"
 	policyv1beta1 "sigs.k8s.io/network-policy-api/apis/v1beta1"
 
 	"picket.dev/picket/pkg/apis/picket/v1alpha1"
@@ -40,6 +41,8 @@ type Resolver struct {
 	scopeIndex selectorindex.Selectors[*scope]
 	views      selectorindex.Labelled[*view]
 	retagged   sets.Set[*group]
+	// compiled holds recent selectors by address, since translation interns them.
+	compiled *lru.Cache
 
 	// The changes since they were last taken. They are nil until Track, since
 	// nobody takes a standby's.
@@ -74,6 +77,7 @@ func New() *Resolver {
 		sets:         map[v1alpha1.SetID]*peerSet{},
 		sponsored:    map[string]int{},
 		scopes:       map[string]*scope{},
+		compiled:     lru.New(1024),
 		retagged:     sets.New[*group](),
 	}
 }
