@@ -174,6 +174,10 @@ func (a *Agent) Run(ctx context.Context) error {
 		return nil
 	})
 	err = group.Wait()
+	// A timer may yet commit, and the tables are about to be unmapped.
+	a.mu.Lock()
+	a.compiling = false
+	a.mu.Unlock()
 	if a.links != nil {
 		a.links.Close()
 	}
@@ -251,6 +255,9 @@ func (a *Agent) commit() error {
 	}
 	result, err := a.compiler.Commit()
 	a.purgeAfter(result)
+	if result.Settle != nil {
+		a.settleLater(result.Settle)
+	}
 	if a.commitErr = nil; err != nil {
 		a.commitErr = fmt.Errorf("loading the tables: %w", err)
 		a.logger.Error(err, "Could not load the tables: the last verdicts hold")
@@ -264,6 +271,18 @@ func (a *Agent) commit() error {
 		a.reporter.Within(a.reportDelay(result.Switched))
 	}
 	return nil
+}
+
+// settleLater gives other nodes time to read a batch that this one has just
+// read. The watch reaches them at about the same moment, and less evenly in a
+// large cluster.
+func (a *Agent) settleLater(settle func()) {
+	time.AfterFunc(300*time.Millisecond+time.Duration(a.compiler.Stats().Addresses)*10*time.Microsecond, func() {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		settle()
+		_ = a.commit() // upkeep tries again
+	})
 }
 
 // purgeAfter keeps other nodes' pods from inheriting connections. A local

@@ -164,6 +164,11 @@ func isLocal(pod *corev1.Pod) bool {
 
 func (p *pipeline) commit() {
 	p.Helper()
-	_, err := p.compiler.Commit()
+	result, err := p.compiler.Commit()
 	must(p.T, err)
+	// There are no other agents to wait for.
+	if result.Settle != nil {
+		result.Settle()
+		p.commit()
+	}
 }

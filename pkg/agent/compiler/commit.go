@@ -36,6 +36,10 @@ type Result struct {
 	// Withdrawn are addresses that lost their owner, and Published are those
 	// that gained one.
 	Withdrawn, Published []Ownership
+	// Settle is set if local pods were published that other nodes must know of
+	// before they send. They count as unpublished until it is called, which is
+	// for when those nodes have had time. It takes effect at the next Commit.
+	Settle func()
 }
 
 // Ownership is an address and the pod that it is, or was, published as.
@@ -47,7 +51,9 @@ type Ownership struct {
 // Commit puts all changes in force. On an error the previous state stays in
 // force, and the next Commit tries again.
 func (c *Compiler) Commit() (Result, error) {
-	result := Result{Switched: c.refreshLocals()}
+	fresh := &news{}
+	result := Result{Switched: c.refreshLocals(fresh)}
+	result.Settle = c.settler(fresh)
 	result.Withdrawn, result.Published = c.handovers()
 	defer c.clearChanges()
 
@@ -78,17 +84,21 @@ func (c *Compiler) clearChanges() {
 
 // refreshLocals brings the local pods up to date, and reports whether one that
 // already had its rules now has others.
-func (c *Compiler) refreshLocals() (switched bool) {
+func (c *Compiler) refreshLocals(fresh *news) (switched bool) {
 	for address := range c.moved {
 		for _, l := range c.localsAt[address] {
 			c.changedLocals[l] = struct{}{}
 		}
 	}
-	if len(c.rematch)+len(c.changedLocals) == 0 && c.hold == nil {
+	if len(c.rematch)+len(c.changedLocals) == 0 && c.hold == nil && !c.settled {
 		return false
 	}
 	var hold *policy
 	for _, l := range c.locals {
+		// As a peer it follows its pod's first interface.
+		if l.secondary() && len(c.changedLocals) > 0 {
+			c.changedLocals[l] = struct{}{}
+		}
 		rematch := l.subjectOf == nil || c.rematch[""] || c.rematch[l.Namespace]
 		if _, changed := c.changedLocals[l]; !changed && !rematch && l.published {
 			continue
@@ -98,7 +108,7 @@ func (c *Compiler) refreshLocals() (switched bool) {
 			c.changedLocals[l] = struct{}{}
 		}
 		wasHeld := l.hold
-		if l.hold = nil; c.locate(l) {
+		if l.hold = nil; c.locate(l, fresh) {
 			if hold == nil {
 				hold = c.holdPolicy()
 			}
@@ -109,7 +119,7 @@ func (c *Compiler) refreshLocals() (switched bool) {
 			l.profiled = true
 		}
 	}
-	c.hold = hold
+	c.hold, c.settled = hold, false
 	return switched
 }
 

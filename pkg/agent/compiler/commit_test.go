@@ -98,7 +98,7 @@ func TestAFailedCommitChangesNothingAndIsTriedAgain(t *testing.T) {
 
 // remembered counts what the compiler keeps by name or address.
 func (c *Compiler) remembered() int {
-	count := len(c.policies) + len(c.policiesIn) + len(c.locals) + len(c.localsAt) + c.shunning +
+	count := len(c.policies) + len(c.policiesIn) + len(c.locals) + len(c.localsAt) + len(c.shunning) +
 		len(c.namespaces) + len(c.namespaceRecords) + len(c.batches) + len(c.claims) + len(c.neighbourhoods)
 	for _, n := range c.namespaces {
 		count += len(n.batches) + len(n.identities)

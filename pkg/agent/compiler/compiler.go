@@ -50,8 +50,8 @@ type Compiler struct {
 	// policiesIn groups them by their subjects' namespace, or "" for any.
 	policiesIn   map[string]map[*policy]struct{}
 	lastPolicyID uint64
-	// shunning counts the enforced policies that an unpublished pod could evade.
-	shunning   int
+	// shunning holds the enforced policies that an unpublished pod could evade.
+	shunning   map[*policy]struct{}
 	isolation  *policy
 	hold       *policy
 	holdRanges []netip.Prefix
@@ -64,6 +64,7 @@ type Compiler struct {
 	changedLocals  map[*local]struct{}
 	movedLocally   map[table.Key]struct{}
 	removedDevices []int
+	settled        bool
 	// rematch holds namespaces whose pods may have other policies; "" is all.
 	rematch map[string]bool
 }
@@ -73,7 +74,7 @@ func New(memory Memory, options Options) *Compiler {
 	options.Budget = cmp.Or(options.Budget, DefaultBudget)
 	c := &Compiler{
 		options: options, peers: newPeers(), output: output{memory: memory},
-		policies: map[string]*policy{}, policiesIn: map[string]map[*policy]struct{}{},
+		policies: map[string]*policy{}, policiesIn: map[string]map[*policy]struct{}{}, shunning: map[*policy]struct{}{},
 		locals: map[string]*local{}, localsAt: map[table.Key][]*local{},
 		changedLocals: map[*local]struct{}{}, movedLocally: map[table.Key]struct{}{}, rematch: map[string]bool{},
 	}
@@ -145,7 +146,7 @@ func (c *Compiler) setPolicy(name string, spec *v1alpha1.Policy) error {
 	}
 	c.policies[name], c.policiesIn[namespace][p], c.rematch[namespace] = p, struct{}{}, true
 	if c.enforces(p) && p.shunsPods() {
-		c.shunning++
+		c.shunning[p] = struct{}{}
 	}
 	return p.fault
 }
@@ -157,9 +158,7 @@ func (c *Compiler) dropPolicy(name string, p *policy) {
 		delete(c.policiesIn, namespace)
 	}
 	c.rematch[namespace] = true
-	if c.enforces(p) && p.shunsPods() {
-		c.shunning--
-	}
+	delete(c.shunning, p)
 	if p.heavy {
 		c.pardon()
 	}

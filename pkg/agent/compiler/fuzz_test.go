@@ -41,12 +41,12 @@ func FuzzMalformedRecords(f *testing.F) {
 		remembered := n.remembered()
 		for _, change := range []stream.Change{{"a": &first}, {"b": &second}, {"a": &second, "b": &first}, {"a": nil, "b": nil}} {
 			_ = n.Apply(change) // it may refuse a part
-			n.commit()
+			n.settle()
 		}
 		// A second record for a namespace displaces the first.
 		n.labels("shop", "team=red")
 		n.labels("vault", "team=blue")
-		n.commit()
+		n.settle()
 		if stats := n.Stats(); n.remembered() != remembered || stats.Rules != 0 || n.faulty() != "" || !n.Published("web") || !n.Published("safe") {
 			t.Errorf("%d entries became %d: %+v, %v", remembered, n.remembered(), stats, n.Faults())
 		}

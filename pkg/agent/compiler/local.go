@@ -2,7 +2,6 @@ package compiler
 
 import (
 	"encoding/binary"
-	"maps"
 	"net/netip"
 	"slices"
 
@@ -48,10 +47,7 @@ type local struct {
 	// subjectOf lists the policies that select the pod, or may, in order. It is
 	// nil when it has to be worked out again.
 	subjectOf []*policy
-	// peer is the pod's published identity, or nil.
-	peer      *identity
-	published bool
-	hold      *policy
+	publication
 
 	enforced, audited [2]*profile
 	// profiled is false until the pod first has its profiles.
@@ -102,49 +98,6 @@ func (c *Compiler) match(l *local) {
 // if a policy selects it.
 func (c *Compiler) undecidable(l *local, p *policy) bool {
 	return l.ID == "" || p.spec.Subject.NamespaceSelector != nil && !c.view(l.Namespace).known()
-}
-
-// locate finds how a pod is published, and reports whether it must be held:
-// other nodes would take it for another pod, or for an outside address that
-// rules against pods do not stop.
-func (c *Compiler) locate(l *local) (hold bool) {
-	var peer *identity
-	published, contested := true, false
-	for _, addr := range l.Addresses {
-		key := table.AddressKey(addr)
-		mine := false
-		for claim := c.claims[key]; claim != nil; claim = claim.older {
-			if claim.pod == l.ID && claim.identity.namespace.name == l.Namespace {
-				mine, peer = c.owner(key) != nil, claim.identity
-			} else {
-				contested = true
-			}
-		}
-		published = published && mine
-	}
-	l.peer, l.published = peer, published && !contested
-	return l.Started && !l.published && !c.options.Audit && (contested || c.shunning > 0)
-}
-
-// holdPolicy returns the policy of a held pod. Besides the known pods it denies
-// their neighbourhoods, where other nodes' unpublished pods are.
-func (c *Compiler) holdPolicy() *policy {
-	ranges := slices.Collect(maps.Keys(c.neighbourhoods))
-	for _, l := range c.locals {
-		for _, addr := range l.Addresses {
-			ranges = append(ranges, neighbourhood(addr))
-		}
-	}
-	slices.SortFunc(ranges, netip.Prefix.Compare)
-	rule := v1alpha1.Rule{Action: v1alpha1.ActionDeny, Pods: []v1alpha1.PodPeer{{}}, AllPorts: true}
-	ranges = slices.Compact(ranges)
-	if c.hold == nil || !slices.Equal(ranges, c.holdRanges) {
-		for _, prefix := range ranges {
-			rule.Blocks = append(rule.Blocks, v1alpha1.Block{CIDR: prefix.String()})
-		}
-		c.hold, c.holdRanges = c.builtIn(stageHold, &v1alpha1.RuleList{Rules: []v1alpha1.Rule{rule}}), ranges
-	}
-	return c.hold
 }
 
 // profileOf returns a pod's rules in one direction, among the chosen policies.
@@ -213,8 +166,18 @@ func (c *Compiler) traitsOf(l *local) traits {
 	if l.peer != nil {
 		return l.peer.traits
 	}
+	if l.secondary() {
+		for _, sibling := range c.locals {
+			if sibling.peer != nil && sibling.ID == l.ID && sibling.Namespace == l.Namespace {
+				return sibling.peer.traits
+			}
+		}
+	}
 	return traits{namespace: c.view(l.Namespace), ports: l.Ports}
 }
+
+// secondary reports whether the cluster knows the pod by another interface.
+func (l *local) secondary() bool { return len(l.Addresses) == 0 }
 
 func (l *local) keys() []table.Key {
 	keys := make([]table.Key, 0, len(l.Addresses)+len(l.Aliases))

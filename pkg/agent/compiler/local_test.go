@@ -46,13 +46,74 @@ func TestAnUnpublishedPodIsHeldOnlyWhereItCouldGetTooMuch(t *testing.T) {
 			}
 
 			n.batch("shop.new", "new=10.0.1.9")
-			n.commit()
+			n.settle()
 			if n.Held("new") || !n.Published("new") {
 				t.Error("the pod is published, but the compiler does not know")
 			}
 			n.allows(withPods...)
 		})
 	}
+}
+
+func TestOtherNodesGetTimeToLearnOfAPodThatTheyMustStop(t *testing.T) {
+	deny := func(fields string) func(*node) {
+		return func(n *node) { n.policy("rail", "subject: {namespace: elsewhere}, "+fields) }
+	}
+	for name, test := range map[string]struct {
+		arrange func(*node)
+		waits   bool
+	}{
+		"Accept selects it":         {deny(ingress("action: Accept, allPorts: true, pods: [{}]", "action: Deny, allPorts: true, pods: [{namespace: vault}]")), false},
+		"Deny selects other pods":   {deny(ingress("action: Deny, allPorts: true, pods: [{podSelector: {}, set: other}]")), false},
+		"Deny names another's port": {deny("egress: {rules: [{action: Deny, allPeers: true, ports: [{name: other}]}]}"), false},
+		"Deny selects it":           {deny(ingress(denySuspect)), true},
+		"Deny names its port":       {deny("egress: {rules: [{action: Deny, allPeers: true, ports: [{name: admin}]}]}"), true},
+		"Pass selects its namespace": {
+			deny(ingress("action: Pass, allPorts: true, pods: [{namespaceSelector: {matchLabels: {team: red}}}]")), true},
+		"its address was another pod's": {func(n *node) { n.batch("shop.old", "old=10.0.1.9") }, true},
+	} {
+		for _, started := range []bool{false, true} {
+			t.Run(fmt.Sprint(name, ", started: ", started), func(t *testing.T) {
+				n := newKernelNode(t, Options{})
+				test.arrange(n)
+				pod := localPod("shop", "new", "10.0.1.9")
+				pod.Started = started
+				n.SetLocal("new", pod)
+				n.commit()
+				n.remove("shop.old")
+				n.commit()
+				n.put("shop.new", v1alpha1.RecordSpec{Type: v1alpha1.RecordEndpoints, Namespace: "shop", Endpoints: []v1alpha1.EndpointGroup{{
+					Sets: []v1alpha1.SetID{"suspect"}, Ports: []v1alpha1.NamedPort{{Name: "admin", Protocol: "TCP", Port: 81}},
+					Pods: []v1alpha1.Endpoint{{ID: "new", IPs: []string{"10.0.1.9"}}},
+				}}})
+				settle := n.commit().Settle
+				if (settle != nil) != test.waits || n.Published("new") == test.waits || n.commit().Settle != nil {
+					t.Fatalf("it waits: %t, and is published: %t", settle != nil, n.Published("new"))
+				}
+				n.expect(!test.waits || !started, "10.0.1.9 10.0.1.2")
+				if test.waits {
+					settle()
+				}
+				if n.commit(); !n.Published("new") {
+					t.Error("it is still not published")
+				}
+				n.allows("10.0.1.9 10.0.1.2")
+			})
+		}
+	}
+}
+
+func TestASecondInterfaceIsTheSamePeer(t *testing.T) {
+	n := newKernelNode(t, Options{})
+	second := localPod("shop", "web", "10.0.9.1")
+	second.Addresses, second.Aliases = nil, second.Addresses
+	n.SetLocal("second", second)
+	n.policy("rail", ingress(denySuspect))
+	n.commit()
+	n.allows("10.0.9.1 10.0.1.2")
+	n.batch("shop.here", "web=10.0.1.1,suspect")
+	n.commit()
+	n.denies("10.0.9.1 10.0.1.2")
 }
 
 func TestAHoldFollowsTheCluster(t *testing.T) {

@@ -92,6 +92,15 @@ func (n *node) commit() Result {
 	return result
 }
 
+// settle commits as if other nodes learnt of everything at once.
+func (n *node) settle() {
+	n.Helper()
+	if result := n.commit(); result.Settle != nil {
+		result.Settle()
+		n.commit()
+	}
+}
+
 func (n *node) labels(namespace, text string) {
 	set, err := labels.ConvertSelectorToLabelsMap(text)
 	n.must(err)
