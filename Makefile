@@ -12,7 +12,7 @@ AS_ROOT := $(CURDIR)/hack/as-root.sh
 WITH_TOOLS := PICKET_CACHE=$$(go run ./hack/fetch-tools) && export PICKET_CACHE &&
 RELEASE = go run ./hack/release -version='$(VERSION)' -image='$(IMAGE)'
 
-.PHONY: build image push dist test test-cluster demo generate lint clean help $(COMMANDS:%=build-%)
+.PHONY: build image push dist test test-cluster bench demo generate lint clean help $(COMMANDS:%=build-%)
 
 build: $(COMMANDS:%=build-%) ## Build Picket's programs into bin/
 
@@ -39,6 +39,20 @@ test-cluster: image $(addprefix build-,$(filter kubectl-%,$(COMMANDS))) ## Insta
 	@hack/prepare-machine.sh cluster
 	@go run ./hack/fetch-tools helm >/dev/null
 	$(WITH_TOOLS) go test -tags=cluster -exec "'$(AS_ROOT)'" -count=1 -timeout=15m $(TESTFLAGS) ./test/cluster
+
+# The resolver's row is a Go benchmark, and picket-bench has the others.
+LAB_ROWS = $(filter-out resolver,$(ROWS))
+bench: build ## Measure speed and memory into dist/bench (uses sudo; narrow with ROWS, size with BENCHFLAGS)
+ifneq ($(if $(ROWS),$(LAB_ROWS),all),)
+	@hack/prepare-machine.sh
+	@mkdir -p dist/bench
+	go build -o bin/picket-bench ./test/bench
+	@$(WITH_TOOLS) $(AS_ROOT) bin/picket-bench --out=dist/bench $(BENCHFLAGS) $(LAB_ROWS)
+endif
+ifneq ($(if $(ROWS),$(filter resolver,$(ROWS)),all),)
+	go test -run='^$$' -bench=Resolver -benchtime=1x ./pkg/controller/publish
+	go test -run='^$$' -bench=Event ./pkg/controller/publish
+endif
 
 demo: build ## Show a policy at work on two nodes (uses sudo; KEEP=1 leaves the cluster up)
 	go build -o bin/picket-demo ./test/demo

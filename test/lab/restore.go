@@ -1,12 +1,12 @@
 package lab
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
 	"net/http"
 	"path"
+	"reflect"
 
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
@@ -25,7 +25,7 @@ const (
 	maxTransactionBytes = 1 << 20
 )
 
-// Restore writes Nodes, Namespaces, Pods, NetworkPolicies and PolicyRecords
+// Restore writes Nodes, Namespaces, Pods, NetworkPolicies and Picket's kinds
 // straight to etcd, with their UIDs and statuses. That is many times quicker
 // than creating them, and validates nothing. It returns when all are served.
 func (l *Lab) Restore(ctx context.Context, objects []runtime.Object) error {
@@ -79,19 +79,20 @@ func stored(object runtime.Object) (resource schema.GroupVersionResource, key st
 		resource, folder = networkingv1.SchemeGroupVersion.WithResource("networkpolicies"), "networkpolicies"
 	case *v1alpha1.PolicyRecord:
 		resource, folder = v1alpha1.SchemeGroupVersion.WithResource("policyrecords"), "picket.dev/policyrecords"
+	case *v1alpha1.PolicyNode:
+		resource, folder = v1alpha1.SchemeGroupVersion.WithResource("policynodes"), "picket.dev/policynodes"
 	default:
 		return resource, "", nil, fmt.Errorf("cannot restore a %T", object)
 	}
+	object = object.DeepCopyObject()
 	meta := object.(metav1.Object)
+	meta.SetResourceVersion("")
 	key = path.Join("/registry", folder, meta.GetNamespace(), meta.GetName())
-	if record, ok := object.(*v1alpha1.PolicyRecord); ok {
-		typed := *record
-		typed.APIVersion, typed.Kind, typed.ResourceVersion = resource.GroupVersion().String(), "PolicyRecord", ""
-		value, err = json.Marshal(typed)
-		return resource, key, value, err
+	object.GetObjectKind().SetGroupVersionKind(resource.GroupVersion().WithKind(reflect.TypeOf(object).Elem().Name()))
+	if resource.GroupVersion() == v1alpha1.SchemeGroupVersion {
+		value, err = json.Marshal(object)
+	} else {
+		value, err = runtime.Encode(protobuf.NewSerializer(scheme.Scheme, scheme.Scheme), object)
 	}
-	var buffer bytes.Buffer
-	encoder := runtime.WithVersionEncoder{Version: resource.GroupVersion(), Encoder: protobuf.NewSerializer(scheme.Scheme, scheme.Scheme), ObjectTyper: scheme.Scheme}
-	err = encoder.Encode(object, &buffer)
-	return resource, key, buffer.Bytes(), err
+	return resource, key, value, err
 }

@@ -86,3 +86,9 @@ func (d *Datapath) Close() error {
 	d.unmap()
 	return d.objects.Close()
 }
+
+// IPv4Programs lends the programs that an IPv4 packet meets to a caller that
+// attaches them itself.
+func (d *Datapath) IPv4Programs() (verdict, guard *ebpf.Program) {
+	return d.objects.PicketVerdict4, d.objects.PicketGuard
+}

@@ -1,0 +1,128 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+
+	"picket.dev/picket/pkg/controller/publish"
+	"picket.dev/picket/test/lab"
+	"picket.dev/picket/test/workload"
+)
+
+func (b *bench) memory(ctx context.Context) (all []figure, err error) {
+	large := b.size
+	large.Namespaces = max(1, b.largePods/(large.Apps*large.Replicas))
+	for _, size := range []workload.Size{b.size, large} {
+		figures, err := b.weighAgent(ctx, workload.New(workload.Tenants, size, b.seed))
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, figures...)
+	}
+	return all, nil
+}
+
+// weighAgent runs an agent on a cluster's records. Only its own pods are in the
+// API server, which would need many gigabytes for the rest.
+func (b *bench) weighAgent(ctx context.Context, load *workload.Cluster) ([]figure, error) {
+	name := fmt.Sprintf("%d pods and %d local", len(load.Pods), b.localPods)
+	b.say("%s", name)
+	l, err := lab.Start(ctx, lab.Options{Nodes: make([]lab.NodeOptions, 1)})
+	if err != nil {
+		return nil, err
+	}
+	defer l.Close()
+	node, objects := l.Nodes[0], load.Objects()
+	random, addr := rand.New(rand.NewPCG(b.seed, 1)), node.PodCIDR(lab.IPv4).Addr().Next()
+	var locals []*lab.Pod
+	for i := range b.localPods {
+		addr = addr.Next()
+		spec := specOf(load.NewPod(load.Apps[random.IntN(len(load.Apps))]), fmt.Sprint("local-", i))
+		spec.Addrs = []netip.Addr{addr}
+		pod := node.NewPod(spec)
+		if err := pod.Create(ctx); err != nil {
+			return nil, err
+		}
+		locals, objects = append(locals, pod), append(objects, running(pod.Object, addr))
+	}
+	var records []runtime.Object
+	for _, record := range publish.Snapshot(objects) {
+		records = append(records, record)
+	}
+	if err := l.Restore(ctx, records); err != nil {
+		return nil, err
+	}
+
+	start := time.Now()
+	if err := b.startAgent(ctx, node); err != nil {
+		return nil, err
+	}
+	ready, cpu := time.Since(start), cpuTime(node.Agent.Process)
+	for _, pod := range locals {
+		if err := pod.Start(ctx); err != nil {
+			return nil, err
+		}
+	}
+	if err := awaitIdle(ctx, node.Agent.Process, longQuiet); err != nil {
+		return nil, err
+	}
+	addresses, err := node.Agent.Metric(ctx, "picket_agent_addresses")
+	if err != nil {
+		return nil, err
+	}
+	maps, err := mapBytes(ctx, node.Agent)
+	if err != nil {
+		return nil, err
+	}
+	memory, err := memoryOf(node.Agent.Process)
+	b.profile(ctx, node.Agent, fmt.Sprint("agent-heap-", len(load.Pods)), "heap?gc=1")
+	return prefixed(name, []figure{
+		measured("known to the agent", "addresses", addresses),
+		inMiB("RSS and maps", memory.VmRSS+maps),
+		inMiB("of that, maps", maps),
+		inMiB("of that, mapped files", memory.RssFile),
+		inMiB("peak RSS", memory.VmHWM),
+		measured("start until ready", "s", ready.Seconds()),
+		measured("start until ready, CPU", "s", cpu.Seconds()),
+	}), err
+}
+
+func running(pod *corev1.Pod, addr netip.Addr) *corev1.Pod {
+	pod = pod.DeepCopy()
+	pod.Status = corev1.PodStatus{Phase: corev1.PodRunning, PodIP: addr.String(), PodIPs: []corev1.PodIP{{IP: addr.String()}}}
+	return pod
+}
+
+var mapMemory = regexp.MustCompile(`(?ms)^map_type:.*^memlock:\s+(\d+)`)
+
+// mapBytes adds up the maps that the agent has open, and its tables, which it
+// only has mapped. Those count towards its RSS as well.
+func mapBytes(ctx context.Context, agent *lab.Daemon) (uint64, error) {
+	tables, err := agent.Metric(ctx, "picket_agent_table_bytes")
+	if err != nil {
+		return 0, err
+	}
+	sum := uint64(tables)
+	files, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fdinfo/*", agent.Pid()))
+	for _, file := range files {
+		info, _ := os.ReadFile(file) // one that has been closed is no map
+		if match := mapMemory.FindSubmatch(info); match != nil {
+			size, err := strconv.ParseUint(string(match[1]), 10, 64)
+			if err != nil {
+				return 0, err
+			}
+			sum += size
+		}
+	}
+	return sum, nil
+}
