@@ -112,9 +112,11 @@ func (f *Found) readPeer(index int) error {
 	if err := unix.SetsockoptInt(socket.GetFd(), unix.SOL_NETLINK, unix.NETLINK_GET_STRICT_CHK, 1); err != nil {
 		return err
 	}
+	// One handle numbers the requests, so that the first's acknowledgement does not end the second.
+	sockets := map[int]*nl.SocketHandle{unix.NETLINK_ROUTE: {Socket: socket}}
 	ask := func(kind, flags int, header nl.NetlinkRequestData, namespaceAttribute int, answer uint16) ([][]byte, error) {
 		request := nl.NewNetlinkRequest(kind, flags)
-		request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_ROUTE: {Socket: socket}}
+		request.Sockets = sockets
 		request.AddData(header)
 		request.AddData(nl.NewRtAttr(namespaceAttribute, nl.Uint32Attr(uint32(f.Namespace))))
 		return request.Execute(unix.NETLINK_ROUTE, answer)
