@@ -2,13 +2,19 @@ package e2e
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"picket.dev/picket/test/lab"
 	"picket.dev/picket/test/reference"
+	"picket.dev/picket/test/stage"
 )
 
 func TestANewPodThatADenyRuleSelectsGetsNothingThrough(t *testing.T) {
@@ -27,12 +33,13 @@ func TestANewPodThatADenyRuleSelectsGetsNothingThrough(t *testing.T) {
 		return paths
 	}
 	const suspects = "[{pods: {namespaceSelector: {}, podSelector: {matchLabels: {app: suspect}}}}]"
+	const noSuspects = `tier: Admin, priority: 1, subject: {namespaces: {matchLabels: {guarded: ""}}},
+		ingress: [{action: Deny, from: ` + suspects + `}], egress: [{action: Deny, to: ` + suspects + `}]`
 
 	for _, controller := range []string{"up", "down"} {
 		s.run("the controller is "+controller, func(s *scene) {
 			s.ExpectOpen(withSafes("old"))
-			policy := s.Policy("no-suspects", `tier: Admin, priority: 1, subject: {namespaces: {matchLabels: {guarded: ""}}},
-				ingress: [{action: Deny, from: `+suspects+`}], egress: [{action: Deny, to: `+suspects+`}]`)
+			policy := s.Policy("no-suspects", noSuspects)
 			s.Expect(withSafes("honest"), withSafes("old"))
 			startController := func() {}
 			if controller == "down" {
@@ -71,6 +78,41 @@ func TestANewPodThatADenyRuleSelectsGetsNothingThrough(t *testing.T) {
 			s.ExpectOpen(paths)
 		})
 	}
+
+	s.run("the receiver's node is a moment behind", func(s *scene) {
+		policy := s.Policy("no-suspects", noSuspects)
+		s.Expect(withSafes("honest"), withSafes("old"))
+		pod := s.NewPod(3, "shop/hasty", "app=suspect")
+		s.Must(pod.Create(s.Context()))
+		sandbox, err := pod.NewSandbox()
+		s.Must(err)
+		records, err := cluster.Picket.PicketV1alpha1().PolicyRecords().Watch(s.Context(), metav1.ListOptions{FieldSelector: "spec.namespace=shop"})
+		s.Must(err)
+		defer records.Stop()
+
+		// The agent sleeps until shortly after the pod is published.
+		agent := cluster.Nodes[0].Agent
+		s.Must(agent.Signal(unix.SIGSTOP))
+		var group errgroup.Group
+		group.Go(func() error {
+			for event := range records.ResultChan() {
+				if strings.Contains(stage.Dump(event.Object), pod.Name) {
+					break
+				}
+			}
+			time.Sleep(50 * time.Millisecond)
+			return agent.Signal(unix.SIGCONT)
+		})
+		err = sandbox.Add(s.Context())
+		path := flows{"hasty safe-1 UDP/80"}
+		if err == nil {
+			err = cluster.Check(s.Context(), s.Probes(lab.Dropped, path)...)
+		}
+		records.Stop()
+		s.Must(errors.Join(err, group.Wait()))
+		s.Remove(policy)
+		s.ExpectOpen(path)
+	})
 }
 
 // Each team's rules are in a policy of their own, and both give the same
@@ -178,16 +220,44 @@ func TestExamples(t *testing.T) {
 		s.Expect(append(allowed, denied...), nil)
 	})
 	s.run("audit, then enforce", func(s *scene) {
-		needed, unwanted := flows{"web db TCP/80"}, flows{"books web TCP/80"}
+		needed, unwanted := flows{"web db TCP/80"}, flows{"books web UDP/80"}
 		s.ExpectOpen(needed, unwanted)
 		s.applyExample("audit-default-deny.yaml")
 		s.Policy("shop-db/from-web", "ingress: [{from: [{namespaceSelector: {}, podSelector: {matchLabels: {app: web}}}]}]")
 		s.Expect(append(needed, unwanted...), nil)
+		s.audits(0, 0, needed, nil)
+		s.audits(2, 0, unwanted, nil)
 		kept, cut := s.Open(needed), s.Open(unwanted)
 
 		s.kubectl("annotate", "clusternetworkpolicy", "default-deny", reference.ModeAnnotation+"-")
 		s.Expect(needed, unwanted)
 		s.Carry(lab.Answered, kept)
 		s.Carry(lab.Dropped, cut)
+
+		exception := s.Policy("shop/from-books", "ingress: [{from: [{namespaceSelector: {matchLabels: {tenant: blue}}}]}]")
+		s.Expect(unwanted, nil)
+		exception.SetAnnotations(map[string]string{reference.ModeAnnotation: reference.AuditMode})
+		s.Put(exception)
+		s.Expect(needed, unwanted)
+		s.audits(0, 2, nil, unwanted)
 	})
+}
+
+// audits checks flows once, and demands that the agents count so many of them as
+// ones that audit policies would deny, and would allow.
+func (s *scene) audits(wouldDeny, wouldAllow float64, allowed, denied flows) {
+	s.Helper()
+	count := func(would string) (sum float64) {
+		for _, node := range cluster.Nodes {
+			value, err := node.Agent.Metric(s.Context(), "picket_agent_audit_flows_total", "would="+would)
+			s.Must(err)
+			sum += value
+		}
+		return sum
+	}
+	deny, allow := count("deny"), count("allow")
+	s.Check(allowed, denied)
+	if deny, allow = count("deny")-deny, count("allow")-allow; deny != wouldDeny || allow != wouldAllow {
+		s.Errorf("the audit would deny %v flows and allow %v, want %v and %v", deny, allow, wouldDeny, wouldAllow)
+	}
 }
