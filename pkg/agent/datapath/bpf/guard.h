@@ -23,24 +23,20 @@ struct arp_header {
 } __attribute__((packed));
 
 struct sender {
-	void *image;
+	__u64 image;
 	__u32 device;
 	__u64 link; // the MAC, flags and the number of addresses
 };
 
-static __noinline bool owns(const struct sender *sender, __u64 high, __u64 low)
+static __always_inline bool owns_address(const struct sender *sender, struct address address)
 {
 	__u32 count = sender->link >> 56, at = sender->device + DEVICE_ADDRESSES;
 
+#pragma nounroll
 	for (__u32 i = 0; i < MAX_DEVICE_ADDRESSES && i < count; i++, at += 2)
-		if (word(sender->image, at + 1) == low && word(sender->image, at) == high)
+		if (word(sender->image, at + 1) == address.low && word(sender->image, at) == address.high)
 			return true;
 	return false;
-}
-
-static __always_inline bool owns_address(const struct sender *sender, struct address address)
-{
-	return owns(sender, address.high, address.low);
 }
 
 // A forged MAC matters only on a bridge, which would learn it and hand over

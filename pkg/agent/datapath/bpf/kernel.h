@@ -73,6 +73,15 @@ struct nf_conn {
 	struct nf_conntrack_tuple_hash tuplehash[2];
 };
 
+struct bpf_array {
+	char value[0];
+};
+
+// Any type that starts with 64 bits would do, to read a word through.
+struct __kernel_timespec {
+	long long tv_sec;
+};
+
 #pragma clang attribute pop
 
 extern void *bpf_rdonly_cast(const void *object, __u32 type_id) __ksym;

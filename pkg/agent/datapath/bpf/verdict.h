@@ -106,7 +106,7 @@ static __always_inline bool either_denies(const __u32 *matches)
 	return denies(matches[EGRESS]) || denies(matches[INGRESS]);
 }
 
-static __noinline bool allowed_by_rules(struct view *view, struct event *event)
+static __always_inline bool allowed_by_rules(struct view *view, struct event *event)
 {
 	const struct verdict *verdict = &event->verdict;
 	bool denied, denied_in_audit;
