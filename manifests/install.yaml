@@ -1112,6 +1112,11 @@ rules:
     resources: [daemonsets]
     resourceNames: [picket-agent]
     verbs: [list, watch]
+  # While this Lease is current, agents also report allowed connections.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [picket-allowed-flows]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

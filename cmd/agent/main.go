@@ -2,15 +2,19 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
+	"strings"
 
 	"github.com/spf13/cobra"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/component-base/cli"
 
 	"picket.dev/picket/pkg/agent"
+	"picket.dev/picket/pkg/agent/dump"
 	"picket.dev/picket/pkg/agent/resident"
 	"picket.dev/picket/pkg/daemon"
 )
@@ -39,6 +43,8 @@ func command() *cobra.Command {
 			}
 			options.Exempt = append(options.Exempt, exemption)
 		}
+		namespace, _, _ := strings.Cut(node.DaemonSet, "/")
+		options.Namespace = cmp.Or(namespace, metav1.NamespaceSystem)
 		enforcer, err := agent.New(ctx, config, options)
 		if err != nil {
 			return nil, err
@@ -53,6 +59,16 @@ func command() *cobra.Command {
 		RunE:  func(*cobra.Command, []string) error { return node.Clean(agent.Cleanup) },
 	}
 	node.AddDirFlags(cleanup.Flags())
-	cmd.AddCommand(cleanup)
+	cmd.AddCommand(cleanup, &cobra.Command{
+		Use:     "dump [NAMESPACE/POD]",
+		Short:   "Print what the kernel holds for a pod, or list this node's pods",
+		Example: "  kubectl -n kube-system exec picket-agent-x7k2p -- /picket-agent dump shop/db-0",
+		Args:    cobra.MaximumNArgs(1),
+		// With logging never set up, an error is printed for people.
+		PersistentPreRun: func(*cobra.Command, []string) {},
+		RunE: func(cmd *cobra.Command, args []string) error {
+			return dump.Ask(cmd.Context(), agent.DumpSocket, strings.Join(args, ""), cmd.OutOrStdout())
+		},
+	})
 	return cmd
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"runtime/debug"
 	"sync"
 	"time"
@@ -16,6 +17,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
+	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/record"
@@ -24,6 +26,7 @@ import (
 	"picket.dev/picket/pkg/agent/compiler"
 	"picket.dev/picket/pkg/agent/conntrack"
 	"picket.dev/picket/pkg/agent/datapath"
+	"picket.dev/picket/pkg/agent/flows"
 	"picket.dev/picket/pkg/agent/hostnet"
 	"picket.dev/picket/pkg/agent/nodereport"
 	"picket.dev/picket/pkg/apis/picket/v1alpha1"
@@ -34,6 +37,8 @@ import (
 // Options are an agent's settings.
 type Options struct {
 	NodeName string
+	// Namespace is the one that Picket is installed in.
+	Namespace string
 	// Audit takes every policy out of enforcement on this node.
 	Audit bool
 	// Exempt lists the pods that may send from any address.
@@ -47,10 +52,12 @@ type Agent struct {
 	options  Options
 	logger   klog.Logger
 	core     corev1client.CoreV1Interface
+	leases   rest.Interface
 	reporter *nodereport.Reporter
 	purger   *conntrack.Purger
 	events   record.EventRecorder
 	datapath *datapath.Datapath
+	flows    *flows.Recorder
 	// nudges asks for upkeep before the next tick.
 	nudges chan struct{}
 	// surveyDue belongs to upkeep.
@@ -99,11 +106,16 @@ func New(ctx context.Context, config *rest.Config, options Options) (*Agent, err
 	if err != nil {
 		return nil, err
 	}
+	coordination, err := coordinationclient.NewForConfig(config)
+	if err != nil {
+		return nil, err
+	}
 	if options.Source == nil {
 		options.Source = policyRecords(picket)
 	}
 	a := &Agent{
-		options: options, logger: klog.FromContext(ctx), core: core, purger: conntrack.NewPurger(), nudges: make(chan struct{}, 1),
+		options: options, logger: klog.FromContext(ctx), core: core, leases: coordination.RESTClient(),
+		purger: conntrack.NewPurger(), nudges: make(chan struct{}, 1),
 		interfaces: map[cniapi.Interface]*podInterface{}, owners: map[netip.Addr]*podInterface{},
 	}
 	a.changed = sync.NewCond(&a.mu)
@@ -133,6 +145,7 @@ func (a *Agent) Run(ctx context.Context) error {
 		return err
 	}
 	a.compiler = compiler.New(a.datapath, compiler.Options{Audit: a.options.Audit})
+	a.flows = flows.NewRecorder(a.options.NodeName, a.datapath, a.inspect, os.Stdout)
 	if err := a.restore(); err != nil {
 		return err
 	}
@@ -161,6 +174,7 @@ func (a *Agent) Run(ctx context.Context) error {
 		}
 	})
 	group.Go(func() error { return cniapi.Serve(ctx, listener, a) })
+	start(a.explain)
 	group.Go(func() error {
 		if !a.await(ctx, func() bool { return a.pods != nil && a.checkpoint != nil }) {
 			return nil

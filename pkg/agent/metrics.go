@@ -40,7 +40,7 @@ func (a *Agent) registerMetrics() {
 	counter("audit_flows_total", audited, prometheus.Labels{"would": "deny"}, kernel(datapath.WouldDeny))
 	counter("audit_flows_total", audited, prometheus.Labels{"would": "allow"}, kernel(datapath.WouldAllow))
 	counter("forged_frames_total", "Frames that the source guard dropped.", nil, kernel(datapath.Forged))
-	counter("flow_records_left_out_total", "Flow records that were over the rate limit.", nil, kernel(datapath.EventsLeftOut))
+	counter("flow_records_left_out_total", "Flow records that were over the rate limit.", nil, func() float64 { return float64(a.flows.LeftOut()) })
 	counter("repairs_total", "Links, pins and rules that something else removed and the agent put back.", nil, locked(a, func() int { return a.repairs }))
 
 	gauge := func(name, help string, labels prometheus.Labels, read func() float64) {

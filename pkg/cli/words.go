@@ -3,9 +3,9 @@ package cli
 import (
 	"fmt"
 	"slices"
-	"strconv"
 	"strings"
-	"unicode"
+
+	"picket.dev/picket/pkg/printable"
 )
 
 // Count returns "1 node" or "2 nodes".
@@ -27,9 +27,4 @@ func Some(names []string) string {
 }
 
 // Plain quotes text from the cluster if it could steer a terminal.
-func Plain(text string) string {
-	if strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) }) {
-		return strconv.Quote(text)
-	}
-	return text
-}
+func Plain(text string) string { return printable.Text(text) }

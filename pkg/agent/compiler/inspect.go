@@ -85,13 +85,17 @@ func (c *Compiler) Decider(generation uint32, match table.Match) (Decider, bool)
 	case c.root.Generation-generation >= recentGenerations || match.Rule() >= len(rules):
 		return Decider{}, false
 	}
-	switch r := rules[match.Rule()]; r.policy.stage {
+	return rules[match.Rule()].decider(), true
+}
+
+func (r *rule) decider() Decider {
+	switch r.policy.stage {
 	case stageHold:
-		return Decider{Cause: CauseHold}, true
+		return Decider{Cause: CauseHold}
 	case stageIsolation:
-		return Decider{Cause: CauseIsolation}, true
+		return Decider{Cause: CauseIsolation}
 	default:
-		return Decider{CauseRule, r.policy.spec, r.index, r.name}, true
+		return Decider{CauseRule, r.policy.spec, r.index, r.name}
 	}
 }
 

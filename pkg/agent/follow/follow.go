@@ -24,7 +24,12 @@ type Handler[T any] struct {
 // Run follows the objects that a field selector, which may be empty, selects in
 // all namespaces. It returns when the context ends.
 func Run[T any](ctx context.Context, client cache.Getter, resource, fieldSelector string, handler Handler[T]) {
-	source := cache.NewFilteredListWatchFromClient(client, resource, metav1.NamespaceAll, func(options *metav1.ListOptions) {
+	RunIn(ctx, client, metav1.NamespaceAll, resource, fieldSelector, handler)
+}
+
+// RunIn is Run for one namespace.
+func RunIn[T any](ctx context.Context, client cache.Getter, namespace, resource, fieldSelector string, handler Handler[T]) {
+	source := cache.NewFilteredListWatchFromClient(client, resource, namespace, func(options *metav1.ListOptions) {
 		options.FieldSelector = fieldSelector
 		daemon.ConsistentList(options)
 	})

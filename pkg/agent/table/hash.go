@@ -56,10 +56,9 @@ func (im *Image) AddHash(keys int) *Hash {
 // Set gives a key a value. Zero removes it. A table with no room for the key
 // leaves its image incomplete.
 func (h *Hash) Set(key Key, value uint32) {
-	hash := (key.High*0xc2b2ae3d27d4eb4f ^ key.Low ^ uint64(h.slots)) * 0x9e3779b97f4a7c15
-	first := uint32((hash ^ hash>>32) * 0xd6e8feb86659fd93 >> 32)
+	first := h.first(key)
 	for step := range uint32(maxProbes) {
-		slot := h.image.words[uint32(h.slots)+(first+step)&h.mask*slotWords:][:slotWords]
+		slot := h.slot(first + step)
 		if slot[0] == 0 {
 			if value == 0 {
 				return
@@ -76,6 +75,16 @@ func (h *Hash) Set(key Key, value uint32) {
 		}
 	}
 	h.image.crowded = true
+}
+
+// first returns where the search for a key starts.
+func (h *Hash) first(key Key) uint32 {
+	hash := (key.High*0xc2b2ae3d27d4eb4f ^ key.Low ^ uint64(h.slots)) * 0x9e3779b97f4a7c15
+	return uint32((hash ^ hash>>32) * 0xd6e8feb86659fd93 >> 32)
+}
+
+func (h *Hash) slot(index uint32) []uint64 {
+	return h.image.words[uint32(h.slots)+index&h.mask*slotWords:][:slotWords]
 }
 
 func (h *Hash) reference() uint64 { return uint64(h.mask)<<32 | uint64(h.slots) }

@@ -32,6 +32,9 @@ func (r *Resolver) Policy(key PolicyKey) *v1alpha1.Policy {
 // Policies is the number of policies.
 func (r *Resolver) Policies() int { return len(r.policies) }
 
+// PolicyKeys lists the policies, in no order.
+func (r *Resolver) PolicyKeys() []PolicyKey { return slices.Collect(maps.Keys(r.policies)) }
+
 // SetPolicy adds or replaces a translated policy, or with nil removes it.
 func (r *Resolver) SetPolicy(key PolicyKey, policy *v1alpha1.Policy) {
 	if reflect.DeepEqual(r.policies[key], policy) {

@@ -1,0 +1,81 @@
+// Package insight checks flow records, dumps and the plugin's answers against
+// real packets.
+package insight
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"testing"
+
+	"picket.dev/picket/pkg/flowlog"
+	"picket.dev/picket/test/lab"
+	"picket.dev/picket/test/stage"
+)
+
+var shared = stage.Stage{Options: lab.Options{Nodes: []lab.NodeOptions{{}, {Bridged: true}}, Picket: true}}
+
+func TestMain(m *testing.M) { shared.Main(m) }
+
+// journal reads the records that the agents have written since it was opened.
+type journal struct {
+	*stage.Scene
+	from []int
+}
+
+func openJournal(s *stage.Scene) *journal {
+	j := &journal{Scene: s}
+	for _, node := range s.Lab.Nodes {
+		j.from = append(j.from, len(node.Agent.Log()))
+	}
+	return j
+}
+
+func (j *journal) records() (records []flowlog.Record) {
+	for i, node := range j.Lab.Nodes {
+		for line := range strings.Lines(node.Agent.Log()[j.from[i]:]) {
+			if record, ok := flowlog.Parse([]byte(line)); ok {
+				records = append(records, record)
+			}
+		}
+	}
+	return records
+}
+
+// summary is a record without what varies between runs and families.
+func summary(r flowlog.Record) string {
+	text := fmt.Sprintf("%s %s %s %s > %s %s: %s", r.Node, r.Outcome(), r.Direction, r.Source, r.Destination, r.Port(), r.Why(r.Direction))
+	if r.Audit != nil {
+		text += "; audit: " + r.Audit.Why(r.Direction)
+	}
+	return text
+}
+
+func (j *journal) summaries() map[string]bool {
+	found := map[string]bool{}
+	for _, record := range j.records() {
+		if record.Flow != nil && record.Destination.Namespace != "sentinel" && !record.Destination.IP.IsMulticast() {
+			found[summary(record)] = true
+		}
+	}
+	return found
+}
+
+// expect waits for these summaries, and then demands that there are no others.
+func (j *journal) expect(want ...string) {
+	j.Helper()
+	var found map[string]bool
+	j.Must(lab.Eventually(j.Context(), func(context.Context) error {
+		found = j.summaries()
+		for _, text := range want {
+			if !found[text] {
+				return fmt.Errorf("no record %q among\n%s", text, stage.Dump(found))
+			}
+			delete(found, text)
+		}
+		return nil
+	}))
+	if len(found) > 0 {
+		j.Fatalf("records that should not be there:\n%s", stage.Dump(found))
+	}
+}
