@@ -80,3 +80,19 @@ func FuzzConfig(f *testing.F) {
 		}
 	})
 }
+
+func FuzzIPAMResult(f *testing.F) {
+	f.Add([]byte(`{"cniVersion":"1.1.0","ips":[{"address":"10.0.0.2/24","gateway":"10.0.0.1"}],"routes":[{"dst":"::/0"}]}`))
+	f.Add([]byte(`{"cniVersion":"0.3.1","ips":[null]}`))
+	f.Add([]byte(`{"cniVersion":"0.2.0","ip4":{"ip":"10.0.0.2/24","routes":[null]}}`))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		result, err := parseResult(data)
+		if err != nil {
+			return
+		}
+		addDefaultRoutes(result)
+		if found, err := podInterfaces(result, "eth0"); err == nil && len(found) == 0 {
+			t.Fatal("a pod would start with nothing enforced")
+		}
+	})
+}

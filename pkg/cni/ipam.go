@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -22,13 +21,24 @@ func (c *call) allocate(ctx context.Context) (*current.Result, error) {
 	if err != nil {
 		return nil, err
 	}
-	var raw map[string]any
-	var result types.Result
-	if err = errors.Join(json.Unmarshal(out, &raw), rejectNulls(raw)); err == nil {
-		result, err = create.CreateFromBytes(out)
-	}
+	result, err := parseResult(out)
 	if err != nil {
 		return nil, types.NewError(types.ErrDecodingFailure, "cannot decode the result of IPAM plugin "+c.conf.IPAM.Type, err.Error())
+	}
+	return result, nil
+}
+
+func parseResult(data []byte) (*current.Result, error) {
+	var raw map[string]any
+	if err := json.Unmarshal(data, &raw); err != nil {
+		return nil, err
+	}
+	if err := rejectNulls(raw); err != nil {
+		return nil, err
+	}
+	result, err := create.CreateFromBytes(data)
+	if err != nil {
+		return nil, err
 	}
 	return current.NewResultFromResult(result)
 }
