@@ -5,6 +5,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"picket.dev/picket/pkg/cli"
+	"picket.dev/picket/pkg/cli/await"
 	"picket.dev/picket/pkg/cli/lifecycle"
 )
 
@@ -15,6 +16,7 @@ var plugin = cli.Plugin{
 		lifecycle.Install,
 		lifecycle.Status,
 		lifecycle.Uninstall,
+		await.Wait,
 	},
 }
 

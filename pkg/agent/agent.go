@@ -282,6 +282,9 @@ func (a *Agent) commit() error {
 	}
 	if a.inForce == nil || *a.inForce != *a.checkpoint {
 		a.inForce = a.checkpoint
+		if a.keptUp {
+			a.announce() // so that no report has the checkpoint without its faults
+		}
 		a.reporter.Within(a.reportDelay(result.Switched))
 	}
 	return nil

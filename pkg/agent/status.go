@@ -137,7 +137,7 @@ func (a *Agent) enforcing() metav1.Condition {
 	case !a.frozenSince.IsZero() && time.Since(a.frozenSince) > settling:
 		return fails(kind, "Frozen", "the records do not add up to a checkpoint, so the last verdicts hold until picket-controller writes one")
 	case a.options.Audit:
-		return holds(kind, "AuditOnly")
+		return holds(kind, v1alpha1.ReasonAuditOnly)
 	}
 	return holds(kind, "Attached")
 }

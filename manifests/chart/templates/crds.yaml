@@ -925,6 +925,14 @@ spec:
                 format: int64
                 minimum: 0
                 type: integer
+              subjectSeq:
+                description: |-
+                  SubjectSeq, on a policy whose subject has changed, is the number of the
+                  first checkpoint with the present one. A node that is short of it may
+                  still apply the policy to pods that it no longer selects.
+                format: int64
+                minimum: 0
+                type: integer
               summary:
                 description: Summary describes the content for people. No program
                   reads it.

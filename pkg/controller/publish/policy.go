@@ -74,6 +74,11 @@ func (p *Publisher) wantPolicy(r *record, want *v1alpha1.RecordSpec) {
 	if r.want != nil {
 		p.round.superseded = append(p.round.superseded, r.want.Policy)
 	}
+	if last := policyOf(r.want); last != nil && want != nil {
+		if want.SubjectSeq = r.want.SubjectSeq; !equality.Semantic.DeepEqual(last.Subject, want.Policy.Subject) {
+			want.SubjectSeq = want.Seq
+		}
+	}
 	p.revise(r, want)
 }
 

@@ -90,3 +90,7 @@ const (
 	// isolates, because it is malformed or too large.
 	ConditionPoliciesLoaded = "PoliciesLoaded"
 )
+
+// ReasonAuditOnly is ConditionEnforcing's reason where the agent audits every
+// policy, and so drops nothing by any.
+const ReasonAuditOnly = "AuditOnly"

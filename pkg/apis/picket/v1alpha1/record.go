@@ -79,6 +79,12 @@ type RecordSpec struct {
 	// +optional
 	// +kubebuilder:validation:Minimum=0
 	Seq int64 `json:"seq,omitempty"`
+	// SubjectSeq, on a policy whose subject has changed, is the number of the
+	// first checkpoint with the present one. A node that is short of it may
+	// still apply the policy to pods that it no longer selects.
+	// +optional
+	// +kubebuilder:validation:Minimum=0
+	SubjectSeq int64 `json:"subjectSeq,omitempty"`
 	// Triggered is when the controller saw the oldest change in this write.
 	// +optional
 	Triggered *metav1.MicroTime `json:"triggered,omitempty"`
