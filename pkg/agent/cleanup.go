@@ -57,8 +57,8 @@ func Cleanup() error {
 	for _, path := range paths {
 		errs = append(errs, os.RemoveAll(path))
 	}
-	// In a pod the folder is a mount point.
-	if err := os.Remove(StateDir); !errors.Is(err, unix.EBUSY) {
+	// In a pod the folder is a mount point, on a read-only root.
+	if err := os.Remove(StateDir); !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.EROFS) {
 		errs = append(errs, err)
 	}
 	return errors.Join(errs...)

@@ -43,6 +43,13 @@ groups:
         annotations:
           summary: "{{ $value }} policies are not enforced as written."
           description: They allow no more than they should, but may allow less. kubectl picket status names them.
+      - alert: PicketPodsOmitted
+        expr: picket_controller_omitted_pods > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} pods are too large to publish."
+          description: Policies that select them as peers do not admit them.
       - alert: PicketTablesNearlyFull
         expr: picket_agent_table_pressure_ratio > 0.8
         for: 10m

@@ -231,6 +231,9 @@ func podState(pod *corev1.Pod) (state, detail string) {
 	}
 	for _, container := range pod.Status.ContainerStatuses {
 		if ended := cmp.Or(container.State.Terminated, container.LastTerminationState.Terminated); ended != nil && ended.ExitCode != 0 && container.State.Running == nil {
+			if pod.Spec.RestartPolicy == corev1.RestartPolicyNever {
+				return explained("Error", ended.Message)
+			}
 			return explained("CrashLoopBackOff", ended.Message)
 		}
 		if waiting := container.State.Waiting; waiting != nil {
