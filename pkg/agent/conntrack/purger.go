@@ -18,10 +18,11 @@ const (
 	restFactor = 100
 )
 
-// Purger keeps an address's next owner from inheriting connections. Each purge
-// reads the whole table, so requests share them.
+// Purger keeps an address's next owner from inheriting connections. Most purges
+// read the whole table, so requests share them.
 type Purger struct {
-	urgent chan struct{}
+	urgent   chan struct{}
+	flushing sync.Mutex
 
 	mu      sync.Mutex
 	reused  map[netip.Addr]bool
@@ -38,6 +39,26 @@ func NewPurger() *Purger {
 // Purge deletes every entry that names a new local pod's addresses.
 func (p *Purger) Purge(addrs []netip.Addr) <-chan error {
 	done := make(chan error, 1)
+	go func() {
+		if p.flushAlone(addrs) {
+			done <- nil
+		} else {
+			p.enqueue(addrs, done)
+		}
+	}()
+	return done
+}
+
+// flushAlone leaves pods that start together to share one listing.
+func (p *Purger) flushAlone(addrs []netip.Addr) bool {
+	if !p.flushing.TryLock() {
+		return false
+	}
+	defer p.flushing.Unlock()
+	return flushed(addrs)
+}
+
+func (p *Purger) enqueue(addrs []netip.Addr, done chan<- error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, addr := range addrs {
@@ -45,7 +66,6 @@ func (p *Purger) Purge(addrs []netip.Addr) <-chan error {
 	}
 	p.waiting = append(p.waiting, done)
 	p.hurry()
-	return done
 }
 
 // Withdrawn deletes, in a while, the entries of an address that another node's
