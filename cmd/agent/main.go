@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"runtime/debug"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -19,7 +20,15 @@ import (
 	"picket.dev/picket/pkg/daemon"
 )
 
-func main() { os.Exit(cli.Run(command())) }
+// gcPercent is half of Go's usual: every node holds this heap, and little of it changes.
+const gcPercent = 50
+
+func main() {
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(gcPercent)
+	}
+	os.Exit(cli.Run(command()))
+}
 
 func command() *cobra.Command {
 	cmd := &cobra.Command{

@@ -33,6 +33,7 @@ func policyRecords(client picketclient.PicketV1alpha1Interface) Source {
 			return Update{Change: change, Checkpoint: gate.InForce(), Following: gate.Following()}
 		}
 		follow.Run(ctx, client.RESTClient(), "policyrecords", "", follow.Handler[v1alpha1.PolicyRecord]{
+			Trim: stream.NewSlimmer().Slim,
 			Put: func(record *v1alpha1.PolicyRecord) {
 				next := update(gate.Put(record))
 				if record.Spec.Triggered != nil {

@@ -19,6 +19,8 @@ type Handler[T any] struct {
 	Put, Delete func(*T)
 	// Replace gets all objects, at the start and after a broken watch.
 	Replace func([]*T)
+	// Trim, if set, shrinks each object before it is kept or handed on. It may see one twice.
+	Trim func(*T)
 }
 
 // Run follows the objects that a field selector, which may be empty, selects in
@@ -42,10 +44,22 @@ func RunIn[T any](ctx context.Context, client cache.Getter, namespace, resource,
 
 type store[T any] struct{ handler Handler[T] }
 
+func (s store[T]) trim(object any) *T {
+	if s.handler.Trim != nil {
+		s.handler.Trim(object.(*T))
+	}
+	return object.(*T)
+}
+
+// Transformer implements cache.TransformingStore.
+func (s store[T]) Transformer() cache.TransformFunc {
+	return func(object any) (any, error) { return s.trim(object), nil }
+}
+
 func (s store[T]) Add(object any) error { return s.Update(object) }
 
 func (s store[T]) Update(object any) error {
-	s.handler.Put(object.(*T))
+	s.handler.Put(s.trim(object))
 	return nil
 }
 
@@ -57,7 +71,7 @@ func (s store[T]) Delete(object any) error {
 func (s store[T]) Replace(objects []any, _ string) error {
 	typed := make([]*T, len(objects))
 	for i, object := range objects {
-		typed[i] = object.(*T)
+		typed[i] = s.trim(object)
 	}
 	s.handler.Replace(typed)
 	return nil
