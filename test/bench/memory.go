@@ -80,7 +80,7 @@ func (b *bench) weighAgent(ctx context.Context, load *workload.Cluster) ([]figur
 	if err != nil {
 		return nil, err
 	}
-	maps, err := mapBytes(ctx, node.Agent)
+	maps, resident, err := mapBytes(ctx, node.Agent)
 	if err != nil {
 		return nil, err
 	}
@@ -88,9 +88,9 @@ func (b *bench) weighAgent(ctx context.Context, load *workload.Cluster) ([]figur
 	b.profile(ctx, node.Agent, fmt.Sprint("agent-heap-", len(load.Pods)), "heap?gc=1")
 	return prefixed(name, []figure{
 		measured("known to the agent", "addresses", addresses),
-		inMiB("RSS and maps", memory.VmRSS+maps),
+		inMiB("RSS and maps", memory.VmRSS+maps-resident),
 		inMiB("of that, maps", maps),
-		inMiB("of that, mapped files", memory.RssFile),
+		inMiB("of that, the program's file", memory.RssFile-min(resident, memory.RssFile)),
 		inMiB("peak RSS", memory.VmHWM),
 		measured("start until ready", "s", ready.Seconds()),
 		measured("start until ready, CPU", "s", cpu.Seconds()),
@@ -103,26 +103,28 @@ func running(pod *corev1.Pod, addr netip.Addr) *corev1.Pod {
 	return pod
 }
 
-var mapMemory = regexp.MustCompile(`(?ms)^map_type:.*^memlock:\s+(\d+)`)
+var (
+	mapSize     = regexp.MustCompile(`(?ms)^map_type:.*^memlock:\s+(\d+)`)
+	mapResident = regexp.MustCompile(`(?ms)bpf-map$.*?^Rss:\s+(\d+) kB`)
+)
 
 // mapBytes adds up the maps that the agent has open, and its tables, which it
-// only has mapped. Those count towards its RSS as well.
-func mapBytes(ctx context.Context, agent *lab.Daemon) (uint64, error) {
+// only has mapped. It also returns how much of that its RSS includes.
+func mapBytes(ctx context.Context, agent *lab.Daemon) (all, resident uint64, err error) {
 	tables, err := agent.Metric(ctx, "picket_agent_table_bytes")
-	if err != nil {
-		return 0, err
-	}
-	sum := uint64(tables)
-	files, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fdinfo/*", agent.Pid()))
+	proc := fmt.Sprint("/proc/", agent.Pid())
+	return uint64(tables) + sumIn(proc+"/fdinfo/*", mapSize), sumIn(proc+"/smaps", mapResident) << 10, err
+}
+
+// sumIn adds up the numbers that an expression finds in some files.
+func sumIn(pattern string, number *regexp.Regexp) (sum uint64) {
+	files, _ := filepath.Glob(pattern)
 	for _, file := range files {
-		info, _ := os.ReadFile(file) // one that has been closed is no map
-		if match := mapMemory.FindSubmatch(info); match != nil {
-			size, err := strconv.ParseUint(string(match[1]), 10, 64)
-			if err != nil {
-				return 0, err
-			}
-			sum += size
+		text, _ := os.ReadFile(file) // a descriptor that has been closed is no map
+		for _, match := range number.FindAllSubmatch(text, -1) {
+			value, _ := strconv.ParseUint(string(match[1]), 10, 64) // it is all digits
+			sum += value
 		}
 	}
-	return sum, nil
+	return sum
 }

@@ -102,10 +102,12 @@ func (r *rig) picket(set ruleSet) (*mode, error) {
 	if _, err := tables.Commit(); err != nil {
 		return nil, err
 	}
-	verdict, guard := path.IPv4Programs()
-	return &mode{name: set.String(), enforces: true, peers: peers, attach: r.attaching(
-		postRouting(verdict), onVeth(guard, r.clientLink, ebpf.AttachTCXIngress), onVeth(guard, r.serverLink, ebpf.AttachTCXIngress),
-	)}, nil
+	return &mode{name: set.String(), enforces: true, peers: peers, attach: r.asPicket(path.IPv4Programs())}, nil
+}
+
+// asPicket attaches programs where the agent does, on the way of these packets.
+func (r *rig) asPicket(verdict, guard *ebpf.Program) func(context.Context) (func() error, error) {
+	return r.attaching(postRouting(verdict), onVeth(guard, r.clientLink, ebpf.AttachTCXIngress), onVeth(guard, r.serverLink, ebpf.AttachTCXIngress))
 }
 
 type hook func() (link.Link, error)
@@ -148,18 +150,25 @@ func (r *rig) attaching(hooks ...hook) func(context.Context) (func() error, erro
 	}
 }
 
-// emptyProgram is the least that any verdict at a netfilter hook can cost.
-func (r *rig) emptyProgram(peers []netip.Addr) (*mode, error) {
-	const accept = 1
-	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{
-		Type: ebpf.Netfilter, AttachType: ebpf.AttachNetfilter, License: "GPL",
-		Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, accept), asm.Return()},
-	})
-	if err != nil {
-		return nil, err
+// emptyPrograms are the least that a verdict at a netfilter hook can cost, and
+// the least with a guard on the veth too.
+func (r *rig) emptyPrograms(peers []netip.Addr) ([]*mode, error) {
+	const accept, next = 1, -1
+	var programs []*ebpf.Program
+	for _, spec := range []*ebpf.ProgramSpec{
+		{Type: ebpf.Netfilter, AttachType: ebpf.AttachNetfilter, Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, accept), asm.Return()}},
+		{Type: ebpf.SchedCLS, Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, next), asm.Return()}},
+	} {
+		program, err := ebpf.NewProgram(spec)
+		if err != nil {
+			return nil, err
+		}
+		programs, r.closers = append(programs, program), append(r.closers, program.Close)
 	}
-	r.closers = append(r.closers, program.Close)
-	return &mode{name: "an empty netfilter program", peers: peers, attach: r.attaching(postRouting(program))}, nil
+	return []*mode{
+		{name: "an empty netfilter program", peers: peers, attach: r.attaching(postRouting(programs[0]))},
+		{name: "empty programs at both hooks", peers: peers, attach: r.asPicket(programs[0], programs[1])},
+	}, nil
 }
 
 func (r *rig) switching(on, off string) func(context.Context) (func() error, error) {

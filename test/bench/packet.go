@@ -27,7 +27,7 @@ func (b *bench) packet(ctx context.Context) ([]figure, error) {
 	usual := ruleSet{rules: peerGroups, peers: b.peers}
 	none := &mode{name: "no policy", peers: r.peersOf(usual)}
 	untracked := r.untracked(none.peers)
-	empty, err := r.emptyProgram(none.peers)
+	baselines, err := r.emptyPrograms(none.peers)
 	if err != nil {
 		return nil, err
 	}
@@ -35,7 +35,7 @@ func (b *bench) packet(ctx context.Context) ([]figure, error) {
 	if err != nil {
 		return nil, err
 	}
-	baselines := []*mode{empty, nftables}
+	baselines = append(baselines, nftables)
 	if b.tc.given() {
 		other, err := r.peerPrograms(ctx, b.tc, none.peers)
 		if err != nil {

@@ -22,6 +22,10 @@ func openSockets(in namespace, firstPort, count int) (opened sockets, err error)
 				return os.NewSyscallError("socket", err)
 			}
 			opened = append(opened, fd)
+			// Otherwise the sender's search for an IP ID would grow with the number of peers.
+			if err := unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DO); err != nil {
+				return os.NewSyscallError("setsockopt", err)
+			}
 			var address unix.SockaddrInet4
 			if firstPort != 0 {
 				address.Port = firstPort + i
