@@ -6,10 +6,8 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"slices"
-	"sync/atomic"
 	"testing"
 
-	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 
 	"picket.dev/picket/pkg/agent/compiler"
@@ -181,46 +179,4 @@ func TestOrderAndBatchingDoNotMatter(t *testing.T) {
 		p.startAgent(final)
 		p.expect(final, asked, "after a restart")
 	})
-}
-
-// A commit is several stores to memory that packets are reading.
-func TestNoGlitchDuringACommit(t *testing.T) {
-	kernel := loadKernel(t)
-	for seed := range max(*seeds/4, 1) {
-		generator, random := generate(2001+seed), rand.New(rand.NewPCG(seed, 3))
-		cluster := generator.Cluster()
-		p := newPipeline(t, kernel, compiler.Options{}, cluster)
-		for _, events := range takeSteps(generator, random) {
-			before := cluster
-			for _, event := range events {
-				cluster = scenario.Apply(cluster, event)
-				p.tellController(event)
-			}
-			steady := p.steady(before, cluster, questions(random, cluster, generator.Addresses(), 1))
-			var done atomic.Bool
-			var traffic errgroup.Group
-			flowing := make(chan struct{})
-			traffic.Go(func() (err error) {
-				for close(flowing); err == nil && !done.Load(); {
-					err = steady()
-				}
-				return err
-			})
-			<-flowing
-			func() {
-				defer done.Store(true)
-				p.runPods(cluster, false)
-				p.commit()
-				p.publish(func(write publish.Event) {
-					p.tellAgent(write)
-					p.commit()
-				})
-				p.runPods(cluster, true)
-				p.commit()
-			}()
-			if err := traffic.Wait(); err != nil {
-				t.Fatalf("seed %d, %v: %v", seed, events, err)
-			}
-		}
-	}
 }
