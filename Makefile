@@ -12,7 +12,7 @@ AS_ROOT := $(CURDIR)/hack/as-root.sh
 WITH_TOOLS := PICKET_CACHE=$$(go run ./hack/fetch-tools) && export PICKET_CACHE &&
 RELEASE = go run ./hack/release -version='$(VERSION)' -image='$(IMAGE)'
 
-.PHONY: build image push dist test test-cluster bench demo generate lint clean help $(COMMANDS:%=build-%)
+.PHONY: build image push dist test test-cluster test-kernel agent-variant bench demo generate lint clean help $(COMMANDS:%=build-%)
 
 build: $(COMMANDS:%=build-%) ## Build Picket's programs into bin/
 
@@ -28,7 +28,7 @@ push: ## Push the image for amd64 and arm64 to IMAGE=REGISTRY/NAME:TAG
 dist: ## Write archives of the kubectl plugins and manifests to dist/ (narrow with PLATFORMS)
 	@$(RELEASE) -platforms='$(or $(PLATFORMS),linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 windows/amd64)' dist
 
-test: build ## Run unit and end-to-end tests (uses sudo; narrow with PKGS and TESTFLAGS)
+test: build agent-variant ## Run unit and end-to-end tests (uses sudo; narrow with PKGS and TESTFLAGS)
 	@hack/prepare-machine.sh
 	@test -d ../shared/conformance || echo 'The Cyclonus cases will be skipped: ../shared/conformance is absent.'
 	@$(AS_ROOT) true
@@ -54,6 +54,13 @@ ifneq ($(if $(ROWS),$(filter resolver,$(ROWS)),all),)
 	go test -run='^$$' -bench=Event ./pkg/controller/publish
 endif
 
+test-kernel: build-agent build-cni ## Run test/kernel on Debian's 6.12 kernel under QEMU (needs qemu-system-x86 and cpio)
+	go build -o bin/picket-boot ./test/kernel/boot
+	go test -tags=qemu -exec "'$(CURDIR)/bin/picket-boot'" -count=1 -timeout=15m $(TESTFLAGS) ./test/kernel
+
+agent-variant:
+	go run ./test/faults/variant bin/picket-agent-variant
+
 demo: build ## Show a policy at work on two nodes (uses sudo; KEEP=1 leaves the cluster up)
 	go build -o bin/picket-demo ./test/demo
 	@$(WITH_TOOLS) $(AS_ROOT) bin/picket-demo $(if $(filter-out 0,$(KEEP)),--keep)
@@ -64,7 +71,7 @@ generate: ## Regenerate API code, manifests and BPF objects (needs clang-19, llv
 	go generate ./pkg/agent/datapath
 
 lint: ## Run go vet and golangci-lint
-	go vet -tags=cluster ./...
+	go vet -tags=cluster,qemu ./...
 	golangci-lint run ./...
 
 clean: ## Remove bin/ and dist/

@@ -140,6 +140,11 @@ func (f *Flow) Expect(ctx context.Context, want Outcome) error {
 	return Eventually(ctx, func(ctx context.Context) error { return f.Check(ctx, want) })
 }
 
+// Delivered returns a number that changes whenever a message reaches either end.
+func (f *Flow) Delivered() int {
+	return int(f.ends[clientEnd].received.Load()) + int(f.ends[serverEnd].received.Load())
+}
+
 // Retransmissions counts the segments that a TCP flow's ends have sent again.
 // TCP hides a brief loss from Check; UDP does not.
 func (f *Flow) Retransmissions() (count int) {

@@ -21,6 +21,9 @@ import (
 // use what an ordinary user has built.
 const CacheEnv = "PICKET_CACHE"
 
+// CompleteMarker is the file, beside a tool's bin, that says it is all there.
+const CompleteMarker = ".complete"
+
 // Dirs are the folders that hold the programs.
 type Dirs struct {
 	Kubernetes, Etcd, CNI string
@@ -82,7 +85,7 @@ func (t tool) ensure(ctx context.Context, progress io.Writer) (string, error) {
 		return "", err
 	}
 	prefix := filepath.Join(cache, t.name+"-"+version)
-	bin, marker := filepath.Join(prefix, "bin"), filepath.Join(prefix, ".complete")
+	bin, marker := filepath.Join(prefix, "bin"), filepath.Join(prefix, CompleteMarker)
 	if _, err := os.Stat(marker); err == nil {
 		return bin, nil
 	}
