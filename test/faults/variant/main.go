@@ -7,11 +7,13 @@ import (
 	"bytes"
 	"debug/elf"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"log"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 
 	"picket.dev/picket/test/lab/tools"
 )
@@ -86,25 +88,27 @@ func patchObject(data []byte) error {
 	if err != nil {
 		return err
 	}
-	const instructionSize, multiply32 = 8, 0x24
-	text, found := file.Section(".text"), 0
-	for at := text.Offset; at < text.Offset+text.Size; at += instructionSize {
-		if data[at] == multiply32 && string(data[at+4:at+8]) == "\x03\x00\x00\x00" {
-			data[at+4] = 4
-			found++
+	// The programs multiply by 3 only to find a slot.
+	const instructionSize, multiply32, multiply64 = 8, 0x24, 0x27
+	err = errors.New("no instruction multiplies by 3")
+	for _, section := range file.Sections {
+		if section.Flags&elf.SHF_EXECINSTR == 0 {
+			continue
+		}
+		for instruction := range slices.Chunk(data[section.Offset:][:section.Size], instructionSize) {
+			if (instruction[0] == multiply32 || instruction[0] == multiply64) && string(instruction[4:]) == "\x03\x00\x00\x00" {
+				instruction[4], err = 4, nil
+			}
 		}
 	}
-	if found != 1 {
-		return fmt.Errorf("%d instructions multiply by 3, want 1", found)
-	}
-	return nil
+	return err
 }
 
-// overwrite writes over the start of the only occurrence of old.
+// overwrite writes over the start of each occurrence of old.
 func overwrite(data []byte, old, with string) error {
-	if count := bytes.Count(data, []byte(old)); count != 1 {
-		return fmt.Errorf("%q occurs %d times, want once", old, count)
+	if !bytes.Contains(data, []byte(old)) {
+		return fmt.Errorf("%q does not occur", old)
 	}
-	copy(data[bytes.Index(data, []byte(old)):], with)
+	copy(data, bytes.ReplaceAll(data, []byte(old), []byte(with+old[len(with):])))
 	return nil
 }
