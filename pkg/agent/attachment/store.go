@@ -37,14 +37,15 @@ type file struct {
 // mean nothing after a reboot.
 type Store string
 
-// Load returns the records, and an error for each file that it had to leave out.
+// Load returns the records, and an error for each file that it cannot read. It
+// removes those, which no DEL would.
 func (s Store) Load() ([]Record, error) {
 	paths, err := filepath.Glob(filepath.Join(string(s), "*.json"))
 	errs := []error{err}
 	var records []Record
 	for _, path := range paths {
 		if record, err := read(path); err != nil {
-			errs = append(errs, fmt.Errorf("%s: %w", path, err))
+			errs = append(errs, fmt.Errorf("%s: %w", path, err), os.Remove(path))
 		} else {
 			records = append(records, record)
 		}
