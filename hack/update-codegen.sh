@@ -17,3 +17,10 @@ generate lister-gen --output-dir pkg/generated/listers --output-pkg "$out/lister
 generate informer-gen --versioned-clientset-package "$out/clientset/versioned" --listers-package "$out/listers" \
   --output-dir pkg/generated/informers --output-pkg "$out/informers" "$api"
 go tool controller-gen crd paths="$api" output:crd:dir=manifests/crds
+
+# AWS's format has a clientset of its own, so that only its two packages link it.
+api=$module/pkg/apis/aws/v1alpha1
+generate deepcopy-gen --output-file zz_generated.deepcopy.go "$api"
+generate client-gen --clientset-name aws --fake-clientset=false --input-base "" --input "$api" \
+  --output-dir pkg/generated/clientset --output-pkg "$out/clientset"
+go tool controller-gen crd paths="$api" output:crd:dir=manifests/aws/crds

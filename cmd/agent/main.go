@@ -44,6 +44,8 @@ func command() *cobra.Command {
 	flags.StringVar(&options.NodeName, "node-name", "", "Name of this node's Node object. Required.")
 	flags.BoolVar(&options.Audit, "audit", false, "Enforce no policy on this node, and report the flows that would be denied.")
 	flags.StringArrayVar(&exempt, "source-guard-exempt", nil, "Pods that may send from any address, as NAMESPACE or NAMESPACE:SELECTOR. Can be repeated.")
+	format := daemon.FormatPicket
+	flags.Var(&format, "format", "What to enforce: PolicyRecords, or AWS's PolicyEndpoints.")
 	daemon.Configure(cmd, "127.0.0.1:9641", func(ctx context.Context, config *rest.Config) (daemon.Service, error) {
 		for _, text := range exempt {
 			exemption, err := agent.ParseExemption(text)
@@ -54,6 +56,11 @@ func command() *cobra.Command {
 		}
 		namespace, _, _ := strings.Cut(node.DaemonSet, "/")
 		options.Namespace = cmp.Or(namespace, metav1.NamespaceSystem)
+		if format == daemon.FormatAWS {
+			if err := options.UseAWSFormat(config); err != nil {
+				return nil, err
+			}
+		}
 		enforcer, err := agent.New(ctx, config, options)
 		if err != nil {
 			return nil, err

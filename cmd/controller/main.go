@@ -43,14 +43,19 @@ func newCommand() *cobra.Command {
 		ResourceNamespace: ownNamespace(),
 	}}
 	flags := cmd.Flags()
-	flags.IntVar(&options.ChunkSize, "endpoint-chunk-size", publish.DefaultChunkSize, "The most pods in one record.")
+	flags.IntVar(&options.ChunkSize, "endpoint-chunk-size", publish.DefaultChunkSize, "The most pods in one record. In the AWS format, the most entries in a list, 200 by default.")
 	flags.IntVar(&options.Writers, "max-concurrent-reconciles", 16, "The most writes in flight.")
 	flags.DurationVar(&options.BatchPeriod, "pod-update-batch-period-duration", publish.DefaultBatchPeriod,
 		"The longest that a pod's change waits to share a write. New pods wait only when the write budget is spent.")
 	componentoptions.BindLeaderElectionFlags(&options.Election, flags)
 	flags.Lookup("leader-elect-resource-lock").Hidden = true // it is always a Lease
 
-	daemon.Configure(cmd, "127.0.0.1:9640", func(_ context.Context, config *rest.Config) (daemon.Service, error) {
+	format := daemon.FormatPicket
+	flags.Var(&format, "format", "What to publish: PolicyRecords, or AWS's PolicyEndpoints.")
+	aws := addAWSFlags(flags, &options)
+	cmd.PreRunE = func(*cobra.Command, []string) error { return aws.check(format) }
+
+	daemon.Configure(cmd, "127.0.0.1:9640", func(ctx context.Context, config *rest.Config) (daemon.Service, error) {
 		switch {
 		case options.ChunkSize < 1 || options.ChunkSize > 1000:
 			return nil, errors.New("--endpoint-chunk-size must be from 1 to 1000")
@@ -58,6 +63,8 @@ func newCommand() *cobra.Command {
 			return nil, errors.New("--max-concurrent-reconciles must be at least 1")
 		case options.BatchPeriod < 0:
 			return nil, errors.New("--pod-update-batch-period-duration must not be negative")
+		case format == daemon.FormatAWS:
+			return aws.build(ctx, config, options)
 		}
 		return controller.New(config, options)
 	})

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
@@ -45,6 +46,9 @@ type Options struct {
 	Exempt []Exemption
 	// Source delivers the records. Nil means the controller's PolicyRecords.
 	Source Source
+	// SubjectLabels is set for a source that names its subjects and publishes no
+	// pods. It returns the labels that stand in for a pod's own.
+	SubjectLabels func(podName string) labels.Set
 }
 
 // Agent enforces policy on one node.
@@ -234,6 +238,8 @@ func (a *Agent) waitingFor() error {
 	switch {
 	case a.pods == nil:
 		return errors.New("waiting for the API server to list the node's pods")
+	case a.checkpoint == nil && a.options.SubjectLabels != nil:
+		return errors.New("waiting for the API server to list the PolicyEndpoints")
 	case a.checkpoint == nil:
 		return errors.New("waiting for a checkpoint from picket-controller")
 	case a.links == nil || !a.keptUp:

@@ -86,7 +86,7 @@ func (a *Agent) add(ctx context.Context, added *podInterface) (published bool, e
 	wait, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
 	published = a.await(wait, func() bool {
-		return a.interfaces[added.Interface] != added || added.pod != nil && a.compiler.Published(key)
+		return a.interfaces[added.Interface] != added || added.pod != nil && (a.options.SubjectLabels != nil || a.compiler.Published(key))
 	})
 	select {
 	case err = <-purged:

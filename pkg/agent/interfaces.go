@@ -177,6 +177,9 @@ func (a *Agent) localOf(i *podInterface) compiler.Local {
 		local.Labels, local.Ports = i.pod.labels, i.pod.ports
 		local.Forwards = slices.ContainsFunc(a.options.Exempt, func(e Exemption) bool { return e.covers(i.pod) })
 	}
+	if a.options.SubjectLabels != nil {
+		local.Labels = a.options.SubjectLabels(i.PodName)
+	}
 	return local
 }
 

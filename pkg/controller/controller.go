@@ -8,17 +8,23 @@ import (
 	"sync"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 	componentconfig "k8s.io/component-base/config"
 	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
 
 	"picket.dev/picket/pkg/apis/picket/v1alpha1"
+	"picket.dev/picket/pkg/controller/apiclient"
 	"picket.dev/picket/pkg/controller/election"
 	"picket.dev/picket/pkg/controller/feed"
+	"picket.dev/picket/pkg/controller/metrics"
 	"picket.dev/picket/pkg/controller/publish"
 	"picket.dev/picket/pkg/controller/resolve"
 )
+
+const recordResource = "policyrecords"
 
 // Options are the controller's settings.
 type Options struct {
@@ -34,7 +40,7 @@ type Options struct {
 // Controller publishes PolicyRecords while it leads, and keeps warm until then.
 type Controller struct {
 	options  Options
-	clients  *clients
+	clients  *apiclient.Clients
 	election *election.Election
 	reporter *reporter
 
@@ -50,7 +56,7 @@ type Controller struct {
 func New(config *rest.Config, options Options) (*Controller, error) {
 	c := &Controller{options: options, hub: feed.NewHub()}
 	var err error
-	if c.clients, err = newClients(config); err != nil {
+	if c.clients, err = apiclient.New(config); err != nil {
 		return nil, err
 	}
 	if c.election, err = election.New(config, options.Election); err != nil {
@@ -62,7 +68,7 @@ func New(config *rest.Config, options Options) (*Controller, error) {
 	c.publisher = publish.New(resolver, publish.Options{
 		ChunkSize: options.ChunkSize, BatchPeriod: options.BatchPeriod, Sources: c.sources, Report: c.reporter.report,
 	})
-	c.records = feed.New(c.hub, feed.From(c.clients.picket, "policyrecords", "", ""), trimRecord, recordHandler{c.publisher})
+	c.records = feed.New(c.hub, feed.From(c.clients.Picket, recordResource, "", ""), trimRecord, recordHandler(c.publisher))
 	return c, nil
 }
 
@@ -79,12 +85,8 @@ func (c *Controller) Run(ctx context.Context) error {
 	defer cancel()
 	c.sources.start(ctx)
 	go c.records.Run(ctx)
-	for c.Ready() != nil {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-c.hub.Changed():
-		}
+	if c.hub.Wait(ctx, c.Ready); ctx.Err() != nil {
+		return nil
 	}
 	klog.InfoS("Caches are warm")
 	return c.election.Run(ctx, c.lead)
@@ -99,13 +101,7 @@ func (c *Controller) lead(ctx context.Context) error {
 	c.hub.Change(c.publisher.Lead)
 
 	timer := time.NewTimer(0)
-	for leading := false; ; {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-c.hub.Changed():
-		case <-timer.C:
-		}
+	for leading := false; c.hub.Await(ctx, timer); {
 		c.hub.Lock()
 		wake := c.dispatch(ctx, &tasks)
 		stats, err := c.publisher.Stats(), c.publisher.Err()
@@ -117,11 +113,10 @@ func (c *Controller) lead(ctx context.Context) error {
 			leading = true
 			klog.InfoS("Leading", "term", stats.Term)
 		}
-		observeStats(stats)
-		if timer.Stop(); !wake.IsZero() {
-			timer.Reset(time.Until(wake))
-		}
+		metrics.Observe(stats)
+		feed.SetAlarm(timer, wake)
 	}
+	return nil
 }
 
 // dispatch starts as many writes as it may, and returns when to try again if
@@ -134,19 +129,28 @@ func (c *Controller) dispatch(ctx context.Context, tasks *sync.WaitGroup) time.T
 		if write == nil {
 			return c.publisher.Wake()
 		}
-		tasks.Go(func() {
-			result, err := c.clients.perform(ctx, write)
-			c.hub.Change(func() {
-				c.writing--
-				c.publisher.Done(time.Now(), write, result, err)
-			})
-			if ctx.Err() == nil {
-				observeWrite(write, err)
-			}
-		})
+		tasks.Go(func() { c.perform(ctx, write) })
 	}
 	c.publisher.Advance(now)
 	return time.Time{}
+}
+
+func (c *Controller) perform(ctx context.Context, write *publish.Write) {
+	record := *write.Record
+	record.SetGroupVersionKind(v1alpha1.SchemeGroupVersion.WithKind("PolicyRecord"))
+	stored, err := apiclient.Write(ctx, c.clients.Picket, recordResource, write.Verb, &record)
+	c.hub.Change(func() {
+		c.writing--
+		c.publisher.Done(time.Now(), write, stored, err)
+	})
+	if ctx.Err() != nil {
+		return
+	}
+	spec := &record.Spec
+	metrics.Wrote(string(spec.Type), write.Verb, klog.KObj(&record), ptr.Deref(spec.Triggered, metav1.MicroTime{}).Time, err)
+	if err == nil && spec.Type == v1alpha1.RecordCheckpoint {
+		klog.V(2).InfoS("Wrote the checkpoint", "term", spec.Term, "seq", spec.Seq)
+	}
 }
 
 func trimRecord(record *v1alpha1.PolicyRecord) *v1alpha1.PolicyRecord {
@@ -156,20 +160,14 @@ func trimRecord(record *v1alpha1.PolicyRecord) *v1alpha1.PolicyRecord {
 }
 
 // recordHandler shows a publisher the watch of its own output.
-type recordHandler struct{ publisher *publish.Publisher }
-
-func (h recordHandler) Put(item feed.Item[*v1alpha1.PolicyRecord]) {
-	h.publisher.Observe(time.Now(), item.Facts)
-}
-
-func (h recordHandler) Delete(key types.NamespacedName, resourceVersion string) {
-	h.publisher.ObserveDeletion(time.Now(), key.Name, resourceVersion)
-}
-
-func (h recordHandler) Replace(items []feed.Item[*v1alpha1.PolicyRecord], resourceVersion string) {
-	records := make([]*v1alpha1.PolicyRecord, len(items))
-	for i, item := range items {
-		records[i] = item.Facts
+func recordHandler(publisher *publish.Publisher) feed.Handler[*v1alpha1.PolicyRecord] {
+	return feed.Handler[*v1alpha1.PolicyRecord]{
+		Put: func(_ types.NamespacedName, record *v1alpha1.PolicyRecord) { publisher.Observe(time.Now(), record) },
+		Delete: func(key types.NamespacedName, version string) {
+			publisher.ObserveDeletion(time.Now(), key.Name, version)
+		},
+		Replace: func(_ []types.NamespacedName, records []*v1alpha1.PolicyRecord, version string) {
+			publisher.Relist(time.Now(), records, version)
+		},
 	}
-	h.publisher.Relist(time.Now(), records, resourceVersion)
 }

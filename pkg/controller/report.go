@@ -6,19 +6,15 @@ import (
 	"fmt"
 	"slices"
 
-	corev1 "k8s.io/api/core/v1"
-	networkingv1 "k8s.io/api/networking/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/kubernetes/scheme"
-	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
-	"k8s.io/client-go/tools/record"
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 	policyv1beta1 "sigs.k8s.io/network-policy-api/apis/v1beta1"
 
+	"picket.dev/picket/pkg/controller/apiclient"
 	"picket.dev/picket/pkg/controller/feed"
 	"picket.dev/picket/pkg/controller/publish"
 	"picket.dev/picket/pkg/translate"
@@ -35,35 +31,20 @@ const (
 // ReasonFaulty is the reason of the Event on a policy that is not enforced as written.
 const ReasonFaulty = "PolicyFaulty"
 
-const (
-	component             = "picket-controller"
-	clusterPolicyResource = "clusternetworkpolicies"
-)
-
-var apiVersions = map[string]string{
-	translate.KindNetworkPolicy:        networkingv1.SchemeGroupVersion.String(),
-	translate.KindClusterNetworkPolicy: policyv1beta1.GroupVersion.String(),
-	translate.KindNamespace:            corev1.SchemeGroupVersion.String(),
-}
-
 // reporter tells a policy's author what became of it, in Events and conditions.
 type reporter struct {
-	hub      *feed.Hub
-	clients  *clients
-	recorder record.EventRecorder
-	events   record.EventBroadcaster
-	queue    workqueue.TypedRateLimitingInterface[string]
+	hub     *feed.Hub
+	clients *apiclient.Clients
+	queue   workqueue.TypedRateLimitingInterface[string]
 
 	// The ClusterNetworkPolicies and their outcomes, by name. The hub guards them.
 	policies map[string]*policyv1beta1.ClusterNetworkPolicy
 	outcomes map[string]publish.Outcome
 }
 
-func newReporter(hub *feed.Hub, clients *clients) *reporter {
-	events := record.NewBroadcaster()
+func newReporter(hub *feed.Hub, clients *apiclient.Clients) *reporter {
 	return &reporter{
-		hub: hub, clients: clients, events: events,
-		recorder: events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: component}),
+		hub: hub, clients: clients,
 		queue: workqueue.NewTypedRateLimitingQueueWithConfig(workqueue.DefaultTypedControllerRateLimiter[string](),
 			workqueue.TypedRateLimitingQueueConfig[string]{Name: "conditions"}),
 		policies: map[string]*policyv1beta1.ClusterNetworkPolicy{},
@@ -74,9 +55,7 @@ func newReporter(hub *feed.Hub, clients *clients) *reporter {
 func (r *reporter) report(outcome publish.Outcome) {
 	source := outcome.Source
 	if outcome.Fault != "" {
-		klog.ErrorS(nil, "A policy is not enforced as written", "policy", source, "fault", outcome.Fault)
-		object := &corev1.ObjectReference{APIVersion: apiVersions[source.Kind], Kind: source.Kind, Namespace: source.Namespace, Name: source.Name, UID: source.UID}
-		r.recorder.Event(object, corev1.EventTypeWarning, ReasonFaulty, outcome.Fault)
+		r.clients.Warn(source, ReasonFaulty, outcome.Fault)
 	}
 	if source.Kind == translate.KindClusterNetworkPolicy && r.policies[source.Name] != nil {
 		r.outcomes[source.Name] = outcome
@@ -97,7 +76,6 @@ func (r *reporter) setClusterPolicy(name string, policy *policyv1beta1.ClusterNe
 }
 
 func (r *reporter) run(ctx context.Context) {
-	r.events.StartRecordingToSink(&corev1client.EventSinkImpl{Interface: r.clients.core.Events("")})
 	context.AfterFunc(ctx, r.queue.ShutDown)
 	for {
 		name, stopped := r.queue.Get()
@@ -136,8 +114,8 @@ func (r *reporter) writeConditions(ctx context.Context, name string) (wrote bool
 	if err != nil {
 		return false, err
 	}
-	err = r.clients.policy.Patch(types.MergePatchType).Resource(clusterPolicyResource).Name(name).SubResource("status").
-		Timeout(writeTimeout).Body(patch).Do(ctx).Error()
+	err = r.clients.Policy.Patch(types.MergePatchType).Resource(apiclient.ClusterPolicies).Name(name).SubResource("status").
+		Timeout(apiclient.WriteTimeout).Body(patch).Do(ctx).Error()
 	if apierrors.IsConflict(err) || apierrors.IsNotFound(err) {
 		return true, nil // the watch will bring the news
 	}

@@ -7,9 +7,11 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	policyv1beta1 "sigs.k8s.io/network-policy-api/apis/v1beta1"
 
 	"picket.dev/picket/pkg/apis/picket/v1alpha1"
+	"picket.dev/picket/pkg/controller/apiclient"
 	"picket.dev/picket/pkg/controller/feed"
 	"picket.dev/picket/pkg/controller/publish"
 	"picket.dev/picket/pkg/controller/resolve"
@@ -30,15 +32,14 @@ type sources struct {
 	nodes       *feed.Feed
 	followNodes func()
 
-	policyNodes *feed.Keyed[*v1alpha1.NodeStatus]
+	policyNodes sets.Set[string]
 	orphans     map[string]*time.Timer
 }
 
-func newSources(hub *feed.Hub, clients *clients, resolver *resolve.Resolver, reporter *reporter) *sources {
-	s := &sources{hub: hub, resolver: resolver, orphans: map[string]*time.Timer{}}
-	s.policyNodes = feed.ByKey(s.setPolicyNode)
-	core := clients.core.RESTClient()
-	clusterPolicies := feed.From(clients.policy, clusterPolicyResource, "", "")
+func newSources(hub *feed.Hub, clients *apiclient.Clients, resolver *resolve.Resolver, reporter *reporter) *sources {
+	s := &sources{hub: hub, resolver: resolver, policyNodes: sets.New[string](), orphans: map[string]*time.Timer{}}
+	core := clients.Core
+	clusterPolicies := feed.From(clients.Policy, apiclient.ClusterPolicies, "", "")
 	clusterPolicies.Optional = true
 	s.feeds = []*feed.Feed{
 		feed.New(hub, feed.From(core, publish.PodsResource, "", ""), resolve.TrimPod,
@@ -47,7 +48,7 @@ func newSources(hub *feed.Hub, clients *clients, resolver *resolve.Resolver, rep
 			feed.ByKey(func(key types.NamespacedName, namespace *resolve.Namespace) {
 				resolver.SetNamespace(key.Name, namespace)
 			})),
-		feed.New(hub, feed.From(clients.networking, "networkpolicies", "", ""), translate.NetworkPolicy,
+		feed.New(hub, feed.From(clients.Networking, "networkpolicies", "", ""), translate.NetworkPolicy,
 			feed.ByKey(func(key types.NamespacedName, policy *v1alpha1.Policy) {
 				resolver.SetPolicy(resolve.PolicyKey{Kind: translate.KindNetworkPolicy, Namespace: key.Namespace, Name: key.Name}, policy)
 			})),
@@ -59,10 +60,10 @@ func newSources(hub *feed.Hub, clients *clients, resolver *resolve.Resolver, rep
 					s.followNodes()
 				}
 			})),
-		feed.New(hub, feed.From(clients.picket, publish.ClaimsResource, "", ""),
+		feed.New(hub, feed.From(clients.Picket, publish.ClaimsResource, "", ""),
 			func(node *v1alpha1.PolicyNode) *v1alpha1.NodeStatus {
 				return &v1alpha1.NodeStatus{Claims: node.Status.Claims}
-			}, s.policyNodes),
+			}, feed.ByKey(s.setPolicyNode)),
 	}
 	s.nodes = feed.New(hub, feed.From(core, "nodes", "", ""), resolve.TrimNode,
 		feed.ByKey(func(key types.NamespacedName, node *resolve.Node) { resolver.SetNode(key.Name, node) }))
@@ -94,9 +95,11 @@ func (s *sources) setPolicyNode(key types.NamespacedName, status *v1alpha1.NodeS
 		delete(s.orphans, key.Name)
 	}
 	if status != nil {
+		s.policyNodes.Insert(key.Name)
 		s.resolver.SetClaims(key.Name, status.Claims)
 		return
 	}
+	s.policyNodes.Delete(key.Name)
 	var timer *time.Timer
 	timer = time.AfterFunc(claimGrace, func() {
 		s.hub.Change(func() {

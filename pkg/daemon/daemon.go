@@ -37,11 +37,16 @@ type Service interface {
 }
 
 type options struct {
-	kubeconfig  string
-	master      string
-	bindAddress string
-	sharePort   bool
-	profiling   bool
+	kubeconfig string
+	master     string
+	endpoint   Endpoint
+}
+
+// Endpoint is a place to serve a daemon's health and metrics.
+type Endpoint struct {
+	Address   string
+	SharePort bool
+	Profiling bool
 }
 
 // Configure adds the common flags to a command and makes it run the service
@@ -51,9 +56,9 @@ func Configure(cmd *cobra.Command, bindAddress string, build func(context.Contex
 	flags := cmd.Flags()
 	flags.StringVar(&opts.kubeconfig, "kubeconfig", "", "Path to a kubeconfig. Empty means the pod's service account.")
 	flags.StringVar(&opts.master, "master", "", "URL of the API server, in place of the kubeconfig's or the kubernetes Service's.")
-	flags.StringVar(&opts.bindAddress, "bind-address", bindAddress, "Host and port that serve /livez, /readyz, /healthz and /metrics.")
-	flags.BoolVar(&opts.sharePort, "permit-port-sharing", false, "Bind with SO_REUSEPORT, so that replicas on one node can share the port.")
-	flags.BoolVar(&opts.profiling, "profiling", false, "Also serve /debug/pprof.")
+	flags.StringVar(&opts.endpoint.Address, "bind-address", bindAddress, "Host and port that serve /livez, /readyz, /healthz and /metrics.")
+	flags.BoolVar(&opts.endpoint.SharePort, "permit-port-sharing", false, "Bind with SO_REUSEPORT, so that replicas on one node can share the port.")
+	flags.BoolVar(&opts.endpoint.Profiling, "profiling", false, "Also serve /debug/pprof.")
 	logging := logsapi.NewLoggingConfiguration()
 	logsapi.AddFlags(logging, flags)
 
@@ -80,14 +85,9 @@ func Configure(cmd *cobra.Command, bindAddress string, build func(context.Contex
 		if err != nil {
 			return err
 		}
-		listener, err := opts.listen(ctx)
-		if err != nil {
+		if err := opts.endpoint.Serve(ctx, service); err != nil {
 			return fmt.Errorf("--bind-address: %w", err)
 		}
-		server := &http.Server{Handler: opts.handler(service), ReadHeaderTimeout: 10 * time.Second}
-		defer server.Close()
-		go func() { _ = server.Serve(listener) }() // a failure shows as a failed liveness probe
-
 		if err := service.Run(ctx); err != nil {
 			return err
 		}
@@ -110,18 +110,25 @@ func (o *options) restConfig() (*rest.Config, error) {
 	return config, nil
 }
 
-func (o *options) listen(ctx context.Context) (net.Listener, error) {
+// Serve binds the address, and serves there in the background until the process ends.
+func (e Endpoint) Serve(ctx context.Context, service Service) error {
 	var config net.ListenConfig
-	if o.sharePort {
+	if e.SharePort {
 		config.Control = func(_, _ string, conn syscall.RawConn) (err error) {
 			controlErr := conn.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) })
 			return errors.Join(controlErr, err)
 		}
 	}
-	return config.Listen(ctx, "tcp", o.bindAddress)
+	listener, err := config.Listen(ctx, "tcp", e.Address)
+	if err != nil {
+		return err
+	}
+	server := &http.Server{Handler: e.handler(service), ReadHeaderTimeout: 10 * time.Second}
+	go func() { _ = server.Serve(listener) }() // a failure shows as a failed liveness probe
+	return nil
 }
 
-func (o *options) handler(service Service) http.Handler {
+func (e Endpoint) handler(service Service) http.Handler {
 	mux := http.NewServeMux()
 	ok := func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") }
 	mux.HandleFunc("/livez", ok)
@@ -134,7 +141,7 @@ func (o *options) handler(service Service) http.Handler {
 		ok(w, r)
 	})
 	mux.Handle("/metrics", legacyregistry.Handler())
-	if o.profiling {
+	if e.Profiling {
 		mux.HandleFunc("/debug/pprof/", pprof.Index)
 		mux.HandleFunc("/debug/pprof/profile", pprof.Profile)
 		mux.HandleFunc("/debug/pprof/trace", pprof.Trace)

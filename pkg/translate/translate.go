@@ -65,9 +65,9 @@ func noteFault(policy *v1alpha1.Policy, format string, args ...any) {
 	}
 }
 
-// parsePrefix reads a CIDR as leniently as the API server once did: stored
+// ParsePrefix reads a CIDR as leniently as the API server once did: stored
 // objects keep host bits, leading zeros and IPv4-mapped forms.
-func parsePrefix(text string) (netip.Prefix, error) {
+func ParsePrefix(text string) (netip.Prefix, error) {
 	_, network, err := netutils.ParseCIDRSloppy(text)
 	if err != nil {
 		return netip.Prefix{}, fmt.Errorf("%q is not a CIDR", text)
@@ -79,13 +79,13 @@ func parsePrefix(text string) (netip.Prefix, error) {
 }
 
 func addBlock(rule *v1alpha1.Rule, cidr string, except []string) error {
-	prefix, err := parsePrefix(cidr)
+	prefix, err := ParsePrefix(cidr)
 	if err != nil {
 		return err
 	}
 	block := v1alpha1.Block{CIDR: prefix.String()}
 	for _, text := range except {
-		hole, err := parsePrefix(text)
+		hole, err := ParsePrefix(text)
 		switch {
 		case err != nil:
 			return err

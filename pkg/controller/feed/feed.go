@@ -49,6 +49,33 @@ func (h *Hub) Change(change func()) {
 // Changed wakes the hub's one consumer.
 func (h *Hub) Changed() <-chan struct{} { return h.changed }
 
+// Wait returns when a check, which it runs after each change, passes or the context ends.
+func (h *Hub) Wait(ctx context.Context, check func() error) {
+	for ctx.Err() == nil && check() != nil {
+		select {
+		case <-ctx.Done():
+		case <-h.changed:
+		}
+	}
+}
+
+// Await waits for a change or an alarm, and reports whether the context lives.
+func (h *Hub) Await(ctx context.Context, alarm *time.Timer) bool {
+	select {
+	case <-ctx.Done():
+	case <-h.changed:
+	case <-alarm.C:
+	}
+	return ctx.Err() == nil
+}
+
+// SetAlarm makes a timer go off at a time, or with the zero time never.
+func SetAlarm(alarm *time.Timer, at time.Time) {
+	if alarm.Stop(); !at.IsZero() {
+		alarm.Reset(time.Until(at))
+	}
+}
+
 // Feed follows one resource.
 type Feed struct {
 	// Resource is the resource's plural name.

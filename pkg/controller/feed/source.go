@@ -29,17 +29,11 @@ func From(client cache.Getter, resource, namespace, fieldSelector string) Source
 	return Source{Resource: resource, ListerWatcherWithContext: cache.NewFilteredListWatchFromClient(client, resource, namespace, narrow)}
 }
 
-// Item is what is kept of an object.
-type Item[F any] struct {
-	Key   types.NamespacedName
-	Facts F
-}
-
 // Handler takes a feed's news, under the hub's lock.
-type Handler[F any] interface {
-	Put(Item[F])
-	Delete(key types.NamespacedName, resourceVersion string)
-	Replace(items []Item[F], resourceVersion string)
+type Handler[F any] struct {
+	Put     func(key types.NamespacedName, facts F)
+	Delete  func(key types.NamespacedName, resourceVersion string)
+	Replace func(keys []types.NamespacedName, facts []F, resourceVersion string)
 }
 
 // object is a pointer to an API type.
@@ -53,11 +47,11 @@ type object[T any] interface {
 // What trim keeps must not point at the object itself, which may be part of a page.
 func New[T, F any, P object[T]](hub *Hub, source Source, trim func(P) F, handler Handler[F]) *Feed {
 	f := &Feed{Resource: source.Resource, hub: hub, optional: source.Optional, example: P(new(T)), watch: source.WatchWithContext}
-	s := &store[T, F, P]{f, trim, handler}
-	f.store = s
-	f.clear = func() { handler.Replace(nil, "") }
+	f.store = &store[T, F, P]{f, trim, handler}
+	f.clear = func() { handler.Replace(nil, nil, "") }
 	f.list = func(ctx context.Context) (func(), string, error) {
-		var items []Item[F]
+		var keys []types.NamespacedName
+		var facts []F
 		// With no resourceVersion the list is a consistent read.
 		for options := (metav1.ListOptions{Limit: pageSize}); ; {
 			page, err := source.ListWithContext(ctx, options)
@@ -65,13 +59,13 @@ func New[T, F any, P object[T]](hub *Hub, source Source, trim func(P) F, handler
 				return nil, "", err
 			}
 			err = meta.EachListItem(page, func(object runtime.Object) error {
-				items = append(items, s.item(object.(P)))
+				keys, facts = append(keys, keyOf(object.(P))), append(facts, trim(object.(P)))
 				return nil
 			})
 			header := page.(metav1.ListInterface)
 			if options.Continue = header.GetContinue(); options.Continue == "" || err != nil {
 				version := header.GetResourceVersion()
-				return func() { handler.Replace(items, version) }, version, err
+				return func() { handler.Replace(keys, facts, version) }, version, err
 			}
 		}
 	}
@@ -89,8 +83,6 @@ func keyOf(object metav1.Object) types.NamespacedName {
 	return types.NamespacedName{Namespace: object.GetNamespace(), Name: object.GetName()}
 }
 
-func (s *store[T, F, P]) item(object P) Item[F] { return Item[F]{keyOf(object), s.trim(object)} }
-
 func (s *store[T, F, P]) event(object P, deliver func()) error {
 	s.hub.Change(func() {
 		deliver()
@@ -100,8 +92,8 @@ func (s *store[T, F, P]) event(object P, deliver func()) error {
 }
 
 func (s *store[T, F, P]) Add(object any) error {
-	item := s.item(object.(P))
-	return s.event(object.(P), func() { s.handler.Put(item) })
+	facts := s.trim(object.(P))
+	return s.event(object.(P), func() { s.handler.Put(keyOf(object.(P)), facts) })
 }
 
 func (s *store[T, F, P]) Update(object any) error { return s.Add(object) }
@@ -119,41 +111,29 @@ func (s *store[T, F, P]) Bookmark(resourceVersion string) error {
 func (s *store[T, F, P]) Replace([]any, string) error { return nil } // the feed has listed
 func (s *store[T, F, P]) Resync() error               { return nil }
 
-// Keyed is a handler for a consumer that only needs each object's current state.
-type Keyed[F any] struct {
-	set  func(types.NamespacedName, F)
-	keys sets.Set[types.NamespacedName]
-}
-
-// ByKey returns a handler that calls set, with the zero F for an object that has gone.
-func ByKey[F any](set func(types.NamespacedName, F)) *Keyed[F] {
-	return &Keyed[F]{set, sets.New[types.NamespacedName]()}
-}
-
-// Len is the number of objects.
-func (k *Keyed[F]) Len() int { return len(k.keys) }
-
-// Put implements Handler.
-func (k *Keyed[F]) Put(item Item[F]) {
-	k.keys.Insert(item.Key)
-	k.set(item.Key, item.Facts)
-}
-
-// Delete implements Handler.
-func (k *Keyed[F]) Delete(key types.NamespacedName, _ string) {
-	k.keys.Delete(key)
-	k.set(key, *new(F))
-}
-
-// Replace implements Handler.
-func (k *Keyed[F]) Replace(items []Item[F], _ string) {
-	gone := k.keys
-	k.keys = make(sets.Set[types.NamespacedName], len(items))
-	for _, item := range items {
-		gone.Delete(item.Key)
-		k.Put(item)
+// ByKey returns the handler of a consumer that only needs each object's current
+// state. It calls set, with the zero F for an object that has gone.
+func ByKey[F any](set func(types.NamespacedName, F)) Handler[F] {
+	known := sets.New[types.NamespacedName]()
+	var h Handler[F]
+	h.Put = func(key types.NamespacedName, facts F) {
+		known.Insert(key)
+		set(key, facts)
 	}
-	for key := range gone {
-		k.Delete(key, "")
+	h.Delete = func(key types.NamespacedName, _ string) {
+		known.Delete(key)
+		set(key, *new(F))
 	}
+	h.Replace = func(keys []types.NamespacedName, facts []F, _ string) {
+		gone := known
+		known = make(sets.Set[types.NamespacedName], len(keys))
+		for i, key := range keys {
+			gone.Delete(key)
+			h.Put(key, facts[i])
+		}
+		for key := range gone {
+			h.Delete(key, "")
+		}
+	}
+	return h
 }

@@ -9,7 +9,6 @@ import (
 	"strings"
 	"time"
 
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"picket.dev/picket/pkg/apis/picket/v1alpha1"
@@ -55,7 +54,6 @@ type record struct {
 }
 
 type stored struct {
-	uid   types.UID
 	share digest.Sum
 	spec  *v1alpha1.RecordSpec
 	// encumbered says that somebody added a finalizer or an owner.

@@ -40,7 +40,7 @@ func ParseVersion(resourceVersion string) uint64 {
 func storedOf(object *v1alpha1.PolicyRecord) *stored {
 	spec := object.Spec
 	return &stored{
-		uid: object.UID, share: digest.Of(object), spec: &spec,
+		share: digest.Of(object), spec: &spec,
 		encumbered: len(object.Finalizers)+len(object.OwnerReferences) > 0,
 	}
 }

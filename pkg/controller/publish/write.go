@@ -64,7 +64,7 @@ func (p *Publisher) plan(r *record) *Write {
 		return p.issue(r, *r.have.spec) // a finalizer would outlast the deletion
 	case r.want == nil && r.have != nil:
 		write := p.issue(r, v1alpha1.RecordSpec{Type: r.have.spec.Type})
-		write.Verb, write.Record.UID = Delete, r.have.uid
+		write.Verb = Delete
 		return write
 	}
 	p.settle(r)

@@ -24,6 +24,10 @@ type PodFacts struct {
 	StatusAddrs []netip.Addr
 	Created     int64
 	Terminating bool
+	// Hearsay says that StatusAddrs come from an annotation, and so yield to all others.
+	Hearsay bool
+	// HostAddrs are the node's addresses, for a format that lists them.
+	HostAddrs []netip.Addr
 }
 
 // TrimPod reduces a pod. It returns nil for one that can own no address.
@@ -88,7 +92,7 @@ func (r *Resolver) SetPod(namespace, name string, facts *PodFacts) {
 		ns.joinGroup(pod, facts.Labels)
 		note(r.changedPods, pod)
 	}
-	if !slices.Equal(pod.Ports, facts.Ports) {
+	if !slices.Equal(pod.Ports, facts.Ports) || !slices.Equal(pod.HostAddrs, facts.HostAddrs) {
 		note(r.changedPods, pod)
 	}
 	pod.PodFacts = *facts
@@ -179,6 +183,7 @@ func precedence(a, b *Pod) int {
 	}
 	return cmp.Or(
 		prefer(a.claimed, b.claimed),
+		prefer(!a.Hearsay, !b.Hearsay),
 		prefer(!a.Terminating, !b.Terminating),
 		cmp.Compare(b.Created, a.Created),
 		cmp.Compare(b.UID, a.UID),

@@ -1,4 +1,5 @@
-package controller
+// Package metrics counts and logs what the controller does, in either format.
+package metrics
 
 import (
 	"time"
@@ -9,7 +10,6 @@ import (
 	"k8s.io/component-base/metrics/legacyregistry"
 	"k8s.io/klog/v2"
 
-	"picket.dev/picket/pkg/apis/picket/v1alpha1"
 	"picket.dev/picket/pkg/controller/publish"
 )
 
@@ -35,7 +35,7 @@ var (
 	backlogGauge  = gauge("backlog", "Records that are due a write.")
 
 	writesTotal = register(metrics.NewCounterVec(&metrics.CounterOpts{
-		Subsystem: subsystem, Name: "writes_total", Help: "Writes of records, by type, verb and result.",
+		Subsystem: subsystem, Name: "writes_total", Help: "Writes, by type, verb and result.",
 	}, []string{"type", "verb", "result"}))
 	publishSeconds = register(metrics.NewHistogramVec(&metrics.HistogramOpts{
 		Subsystem: subsystem, Name: "publish_seconds", Help: "Time from seeing a change to having written it.",
@@ -46,7 +46,8 @@ var (
 	failureLog = rate.Sometimes{First: 10, Interval: 5 * time.Second}
 )
 
-func observeStats(stats publish.Stats) {
+// Observe takes a leader's current numbers.
+func Observe(stats publish.Stats) {
 	if stats.Leading {
 		leaderGauge.Set(1)
 	}
@@ -59,24 +60,21 @@ func observeStats(stats publish.Stats) {
 	backlogGauge.Set(float64(stats.Backlog))
 }
 
-func observeWrite(write *publish.Write, err error) {
-	spec, result := &write.Record.Spec, "ok"
+// Wrote takes the result of a write. With no trigger time it has no latency.
+func Wrote(kind string, verb publish.Verb, object klog.ObjectRef, triggered time.Time, err error) {
+	result := "ok"
 	switch {
 	case apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err):
 		result = "conflict"
-		klog.V(2).InfoS("A record changed under a write", "verb", write.Verb, "record", write.Record.Name)
+		klog.V(2).InfoS("An object changed under a write", "verb", verb, "type", kind, "object", object)
 	case err != nil:
 		result = "error"
-		failureLog.Do(func() {
-			klog.ErrorS(err, "Cannot write a record; retrying", "verb", write.Verb, "record", write.Record.Name)
-		})
-	case spec.Type == v1alpha1.RecordCheckpoint:
-		klog.V(2).InfoS("Wrote the checkpoint", "term", spec.Term, "seq", spec.Seq)
+		failureLog.Do(func() { klog.ErrorS(err, "Cannot write; retrying", "verb", verb, "type", kind, "object", object) })
 	default:
-		klog.V(4).InfoS("Wrote a record", "verb", write.Verb, "record", write.Record.Name, "summary", spec.Summary)
+		klog.V(4).InfoS("Wrote", "verb", verb, "type", kind, "object", object)
 	}
-	writesTotal.WithLabelValues(string(spec.Type), string(write.Verb), result).Inc()
-	if err == nil && spec.Triggered != nil {
-		publishSeconds.WithLabelValues(string(spec.Type)).Observe(time.Since(spec.Triggered.Time).Seconds())
+	writesTotal.WithLabelValues(kind, string(verb), result).Inc()
+	if err == nil && !triggered.IsZero() {
+		publishSeconds.WithLabelValues(kind).Observe(time.Since(triggered).Seconds())
 	}
 }
