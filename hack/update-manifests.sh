@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Copies the CRDs into the chart, and renders manifests/install.yaml from it.
+# Copies the CRDs into the chart, and renders the install files from it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 helm=$(go run ./hack/fetch-tools helm)
@@ -9,8 +9,13 @@ helm=$(go run ./hack/fetch-tools helm)
 	sed 's/{{/{{ "{{" }}/g' manifests/crds/*.yaml
 } >manifests/chart/templates/crds.yaml
 
-rendered=$("$helm" template picket manifests/chart --namespace kube-system)
-{
-	echo '# Generated from manifests/chart by make generate. See docs/install.md.'
-	sed '/^# Source: /d' <<<"$rendered" | cat --squeeze-blank
-} >manifests/install.yaml
+# render FILE PAGE [HELM FLAG...]
+render() {
+	rendered=$("$helm" template picket manifests/chart --namespace kube-system "${@:3}")
+	{
+		echo "# Generated from manifests/chart by make generate. See $2."
+		sed '/^# Source: /d' <<<"$rendered" | cat --squeeze-blank
+	} >"$1"
+}
+render manifests/install.yaml docs/install.md
+render manifests/aws/agent.yaml docs/aws.md --set controller.replicas=0 --set 'agent.extraArgs={--format=aws}'

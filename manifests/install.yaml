@@ -1058,6 +1058,10 @@ rules:
   - apiGroups: [picket.dev]
     resources: [policyrecords]
     verbs: [list, watch]
+  # For --format=aws, and for the rollout that leaves it.
+  - apiGroups: [networking.k8s.aws]
+    resources: [policyendpoints]
+    verbs: [list, watch]
   # The admission policy picket-agent limits the writes to the agent's own node.
   - apiGroups: [picket.dev]
     resources: [policynodes]

@@ -31,17 +31,19 @@ type controller struct {
 	resource schema.GroupVersionResource
 	// start starts the first replica, or a standby.
 	start func(l *lab.Lab, standby bool) (*lab.Daemon, error)
+	// prepare, if set, readies the cluster before the first start.
+	prepare step
 }
 
 func (b *bench) picketController() controller {
-	return controller{"Picket", policyRecords, func(l *lab.Lab, _ bool) (*lab.Daemon, error) {
+	return controller{name: "Picket", resource: policyRecords, start: func(l *lab.Lab, _ bool) (*lab.Daemon, error) {
 		return l.StartController(b.daemonOptions("--leader-elect=true"))
 	}}
 }
 
 func (b *bench) peerController() controller {
 	resource, _ := parseResource(b.records) // checked with the flags
-	return controller{b.controller.name, resource, func(l *lab.Lab, standby bool) (*lab.Daemon, error) {
+	return controller{name: b.controller.name, resource: resource, start: func(l *lab.Lab, standby bool) (*lab.Daemon, error) {
 		host := l.Control
 		if standby {
 			host = l.Outside.Host // where its ports are free
@@ -74,7 +76,11 @@ func (b *bench) try(ctx context.Context, engine controller, shape workload.Shape
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	t := &trial{cluster: c, bench: b, shape: shape, engine: engine}
-	for _, step := range append([]step{(*trial).coldStart}, steps...) {
+	steps = append([]step{(*trial).coldStart}, steps...)
+	if engine.prepare != nil {
+		steps = append([]step{engine.prepare}, steps...)
+	}
+	for _, step := range steps {
 		if err := step(t, ctx); err != nil {
 			return nil, fmt.Errorf("%s: %w", engine.name, err)
 		}

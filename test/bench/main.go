@@ -28,6 +28,7 @@ type row struct {
 var rows = []row{
 	{name: "tenants", about: "the controller, on many namespaces of ten policies", run: controlRow(workload.Tenants)},
 	{name: "wide", about: "the controller, on policies that each admit half the cluster", run: controlRow(workload.Wide)},
+	{name: "aws", about: "the controller in AWS's format, on the tenants cluster", run: (*bench).awsFormat},
 	{name: "shapes", about: "the controller, on awkward clusters and on a larger one", run: (*bench).shapes},
 	{name: "wire", about: "an API write until the verdict changes", run: (*bench).wire, onSite: true},
 	{name: "cni", about: "the time that CNI ADD takes", run: (*bench).cni, onSite: true},
@@ -100,7 +101,7 @@ func parse(args []string, output io.Writer) (s settings, chosen []row, err error
 		flags.IntVar(c.value, c.name, c.standard, c.usage)
 	}
 	flags.DurationVar(&s.duration, "duration", 10*time.Second, "throughput, fanout: length of a measurement")
-	flags.Var(&s.controller, "peer-controller", "tenants, wide: `NAME=COMMAND` of another controller, with leader election on")
+	flags.Var(&s.controller, "peer-controller", "tenants, wide, aws: `NAME=COMMAND` of another controller, with leader election on")
 	flags.StringVar(&s.records, "peer-resource", "", "what that controller writes, as `RESOURCE.VERSION.GROUP`")
 	flags.Var(&s.agent, "peer-agent", "wire: `NAME=COMMAND` of another engine that runs on the node alone")
 	flags.Var(&s.tc, "peer-tc", "packet: `NAME=COMMAND` that pins another engine's tc programs")

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -16,7 +15,6 @@ import (
 
 	"picket.dev/picket/pkg/agent/stream"
 	"picket.dev/picket/pkg/apis/picket/v1alpha1"
-	"picket.dev/picket/pkg/controller"
 	"picket.dev/picket/pkg/controller/publish"
 	"picket.dev/picket/pkg/controller/publish/publishtest"
 	"picket.dev/picket/test/lab"
@@ -127,18 +125,6 @@ func waitMetric(t *testing.T, daemon *lab.Daemon, name string, want float64) {
 		got, err := daemon.Metric(ctx, "picket_controller_"+name)
 		if err == nil && got != want {
 			err = fmt.Errorf("%s is %v, want %v", name, got, want)
-		}
-		return err
-	})
-}
-
-func (c *cluster) waitEvent(t *testing.T, policy, text string) {
-	t.Helper()
-	eventually(t, func(ctx context.Context) error {
-		about := metav1.ListOptions{FieldSelector: "reason=" + controller.ReasonFaulty + ",involvedObject.name=" + policy}
-		events, err := c.Client.CoreV1().Events("").List(ctx, about)
-		if err == nil && (len(events.Items) == 0 || !strings.Contains(events.Items[0].Message, text)) {
-			err = fmt.Errorf("no Event about %s says %q: %v", policy, text, events.Items)
 		}
 		return err
 	})

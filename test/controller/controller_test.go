@@ -128,7 +128,7 @@ func (c *cluster) oversized(t *testing.T) {
 	policies := c.Client.NetworkingV1().NetworkPolicies(namespace)
 	must(policies.Create(ctx, c.objects.AddPolicy(namespace, "huge", nil).From(nil, workload.Peer{IPBlock: block}).NetworkPolicy, metav1.CreateOptions{}))(t)
 	waitMetric(t, c.Controller, "faulty_policies", 1)
-	c.waitEvent(t, "huge", "the limit is")
+	lab.Must(t, c.WaitEvent(ctx, "huge", controller.ReasonFaulty, "the limit is"))
 	c.converge(t)
 	lab.Must(t, policies.Delete(ctx, "huge", metav1.DeleteOptions{}))
 	waitMetric(t, c.Controller, "faulty_policies", 0)
@@ -176,7 +176,7 @@ func (c *cluster) clusterPolicy(t *testing.T) {
 	waitConditions(true, "Audit")
 	patch(`{"spec":{"egress":[{"action":"Accept","to":[{"domainNames":["example.com"]}]}]}}`)
 	waitConditions(false, "Audit")
-	c.waitEvent(t, "guard", "domainNames")
+	lab.Must(t, c.WaitEvent(ctx, "guard", controller.ReasonFaulty, "domainNames"))
 }
 
 func (c *cluster) loseCRDs(t *testing.T) {

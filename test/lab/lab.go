@@ -57,6 +57,8 @@ type Options struct {
 	Kubelet bool
 	// NoCRDs leaves Picket's CRDs out.
 	NoCRDs bool
+	// AWSCRD adds the CRD of AWS's format.
+	AWSCRD bool
 	// NoControlPlane starts hosts alone. Pods then have sandboxes but no objects.
 	NoControlPlane bool
 	APIServerFlags []string
@@ -170,6 +172,9 @@ func (l *Lab) start(ctx context.Context) (err error) {
 	}
 	if !l.options.NoCRDs {
 		group.Go(func() error { return l.InstallCRDs(groupCtx) })
+	}
+	if l.options.AWSCRD {
+		group.Go(func() error { return l.InstallAWSCRD(groupCtx) })
 	}
 	if l.options.ControllerManager {
 		group.Go(func() error { return l.startControllerManager(groupCtx) })

@@ -55,6 +55,11 @@ func (l *Lab) InstallClusterPolicyCRD(ctx context.Context) error {
 		"config/crd/experimental/policy.networking.k8s.io_clusternetworkpolicies.yaml"))
 }
 
+// InstallAWSCRD installs the PolicyEndpoint CRD.
+func (l *Lab) InstallAWSCRD(ctx context.Context) error {
+	return l.InstallCRD(ctx, l.Path("manifests/aws/crds/networking.k8s.aws_policyendpoints.yaml"))
+}
+
 // InstallCRD applies the one CRD in a file, and returns when its kind is served.
 func (l *Lab) InstallCRD(ctx context.Context, file string) error {
 	data, err := os.ReadFile(file)
@@ -140,4 +145,15 @@ func (l *Lab) livePods() []*Pod {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return slices.Collect(maps.Keys(l.pods))
+}
+
+// WaitEvent returns once an object of some name has an Event with a reason and some text.
+func (l *Lab) WaitEvent(ctx context.Context, name, reason, text string) error {
+	return Eventually(ctx, func(ctx context.Context) error {
+		events, err := l.Client.CoreV1().Events("").List(ctx, metav1.ListOptions{FieldSelector: "reason=" + reason + ",involvedObject.name=" + name})
+		if err == nil && !slices.ContainsFunc(events.Items, func(event corev1.Event) bool { return strings.Contains(event.Message, text) }) {
+			err = fmt.Errorf("no Event about %s says %q: %v", name, text, events.Items)
+		}
+		return err
+	})
 }

@@ -148,7 +148,8 @@ func (f *Feed) listAndWatch(ctx context.Context, proves bool) error {
 		},
 		WatchFuncWithContext: f.watch,
 	}}
-	options := cache.ReflectorOptions{Name: f.Resource, Backoff: &retry}
+	// The logger only hears that lists are not streamed, which is on purpose.
+	options := cache.ReflectorOptions{Name: f.Resource, Backoff: &retry, Logger: new(klog.Background().V(3))}
 	return cache.NewReflectorWithOptions(source, f.example, f.store, options).ListAndWatchWithContext(ctx)
 }
 
