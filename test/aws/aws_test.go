@@ -43,7 +43,11 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	flag.StringVar(&shared.Options.Controller.Binary, "controller", "", "a program to run in the place of picket-controller, for TestCyclonus")
+	flag.Func("controller", "a program to run in the place of picket-controller, for TestCyclonus", func(program string) error {
+		// AWS's leaves the objects of a deleted policy to the garbage collector.
+		shared.Options.Controller.Binary, shared.Options.ControllerManager = program, true
+		return nil
+	})
 	shared.Main(m)
 }
 
