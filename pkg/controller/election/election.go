@@ -33,7 +33,9 @@ type Election struct {
 	elected chan context.Context
 	hub     *feed.Hub
 	lease   *feed.Feed
-	vacant  bool
+	// vacant means that the lease was held and has been let go. One that is free
+	// from the start is taken by the first attempt, which must not be cut short.
+	held, vacant bool
 }
 
 // New checks the settings and returns an election that has not started.
@@ -53,7 +55,9 @@ func New(config *rest.Config, settings componentconfig.LeaderElectionConfigurati
 	e := &Election{elected: make(chan context.Context, 1), hub: feed.NewHub()}
 	e.lease = feed.New(e.hub, feed.From(client.RESTClient(), "leases", settings.ResourceNamespace, "metadata.name="+settings.ResourceName),
 		func(lease *coordinationv1.Lease) string { return ptr.Deref(lease.Spec.HolderIdentity, "") },
-		feed.ByKey(func(_ types.NamespacedName, holder string) { e.vacant = holder == "" }))
+		feed.ByKey(func(_ types.NamespacedName, holder string) {
+			e.held, e.vacant = holder != "", holder == "" && (e.held || e.vacant)
+		}))
 
 	// One hung request must not use up the whole time for renewal.
 	config.Timeout = settings.RenewDeadline.Duration / 2
