@@ -7,6 +7,8 @@ import (
 
 	"golang.org/x/net/icmp"
 	"golang.org/x/sys/unix"
+
+	"picket.dev/picket/test/lab/sctp"
 )
 
 // attempt is a probe in flight.
@@ -39,8 +41,8 @@ func (a *attempt) launch(p *prober) error {
 	host := sockaddr(netip.AddrPortFrom(a.route.dst.Addr(), 0))
 	switch a.probe.Protocol {
 	case SCTP:
-		init := handshake{srcPort: p.sourcePort(a.route), dstPort: a.route.dst.Port(), ownTag: a.id, chunk: sctpInit}
-		return a.raw.send(init.encode(), a.route.src, host)
+		init := sctp.Handshake{SrcPort: p.sourcePort(a.route), DstPort: a.route.dst.Port(), OwnTag: a.id, Chunk: sctp.Init}
+		return a.raw.send(init.Encode(), a.route.src, host)
 	case ICMP:
 		echo := &icmp.Echo{ID: int(p.sourcePort(a.route)), Data: a.payload()}
 		data, err := (&icmp.Message{Type: echoRequestType(a.probe.Family), Body: echo}).Marshal(nil)

@@ -14,6 +14,8 @@ import (
 	"golang.org/x/net/ipv4"
 	"golang.org/x/net/ipv6"
 	"golang.org/x/sys/unix"
+
+	"picket.dev/picket/test/lab/sctp"
 )
 
 // Serve starts servers in both families, which last as long as the endpoint.
@@ -75,15 +77,14 @@ func (s *socket) handle(p packet) {
 		}
 		_ = s.send(p.data, p.local, p.from)
 	case SCTP:
-		switch h := decodeHandshake(p.data); h.chunk {
-		case sctpInit:
-			prober.arrived(h.ownTag, s.ns, p)
-			if _, served := s.ports.Load(h.dstPort); served {
-				ack := handshake{srcPort: h.dstPort, dstPort: h.srcPort, verificationTag: h.ownTag, ownTag: ^h.ownTag, chunk: sctpInitAck}
-				_ = s.send(ack.encode(), p.local, p.from)
+		switch h := sctp.Decode(p.data); h.Chunk {
+		case sctp.Init:
+			prober.arrived(h.OwnTag, s.ns, p)
+			if _, served := s.ports.Load(h.DstPort); served {
+				_ = s.send(h.Answer().Encode(), p.local, p.from)
 			}
-		case sctpInitAck:
-			prober.answered(h.verificationTag)
+		case sctp.InitAck:
+			prober.answered(h.VerificationTag)
 		}
 	case ICMP:
 		s.handleICMP(p)
