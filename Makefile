@@ -12,7 +12,7 @@ AS_ROOT := $(CURDIR)/hack/as-root.sh
 WITH_TOOLS := PICKET_CACHE=$$(go run ./hack/fetch-tools) && export PICKET_CACHE &&
 RELEASE = go run ./hack/release -version='$(VERSION)' -image='$(IMAGE)'
 
-.PHONY: build image push dist test test-cluster test-kernel agent-variant bench demo generate lint clean help $(COMMANDS:%=build-%)
+.PHONY: build image push dist test test-cluster test-conformance test-kernel agent-variant bench demo generate lint clean help $(COMMANDS:%=build-%)
 
 build: $(COMMANDS:%=build-%) ## Build Picket's programs into bin/
 
@@ -34,11 +34,18 @@ test: build agent-variant ## Run unit and end-to-end tests (uses sudo; narrow wi
 	@$(AS_ROOT) true
 	$(WITH_TOOLS) go test -exec "'$(AS_ROOT)'" -count=1 -timeout=25m $(TESTFLAGS) $(PKGS)
 
-test-cluster: override IMAGE = picket:dev
+test-cluster test-conformance: override IMAGE = picket:dev
 test-cluster: image $(addprefix build-,$(filter kubectl-%,$(COMMANDS))) ## Install the image on a cluster with real kubelets, and test it (uses sudo)
 	@hack/prepare-machine.sh cluster
 	@go run ./hack/fetch-tools helm >/dev/null
+	@$(RELEASE) dist
 	$(WITH_TOOLS) go test -tags=cluster -exec "'$(AS_ROOT)'" -count=1 -timeout=15m $(TESTFLAGS) ./test/cluster
+
+test-conformance: image build-kubectl-picket ## Run the upstream ClusterNetworkPolicy suite on that cluster (uses sudo)
+	@hack/prepare-machine.sh cluster
+	go -C test/conformance/suite test -c -o '$(CURDIR)/bin/conformance/suite'
+	go build -o bin/conformance/ ./test/conformance ./test/conformance/agnhost
+	@$(WITH_TOOLS) $(AS_ROOT) bin/conformance/conformance $(TESTFLAGS)
 
 # The resolver's row is a Go benchmark, and picket-bench has the others.
 LAB_ROWS = $(filter-out resolver,$(ROWS))

@@ -1345,6 +1345,16 @@ spec:
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
 ---
+# kubectl picket flows would create it. It is listed so that deleting the manifests deletes it.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: picket-allowed-flows
+  labels:
+    app.kubernetes.io/name: picket
+    app.kubernetes.io/component: allowed-flows
+  namespace: kube-system
+---
 # The leader would create it. It is listed so that deleting the manifests deletes it.
 apiVersion: coordination.k8s.io/v1
 kind: Lease

@@ -12,7 +12,7 @@ cni:
   confDir: /etc/cni/net.d
   binDir: /opt/cni/bin
 
-# Drop nothing, and report the flows that policies would deny.
+# Enforce no policy, and report the flows that policies would deny.
 audit: false
 
 # klog's level: 0 errors, 2 changes of state, 4 each sync and write, 5 trace.

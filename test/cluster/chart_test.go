@@ -40,7 +40,7 @@ func TestChart(t *testing.T) {
 	}
 
 	step(t, "policies hold across the overlay", func(t *testing.T) {
-		helm(t, "install", "picket", l.Path("manifests/chart"), "--create-namespace", "--set=monitoring.enabled=true")
+		helm(t, "install", "picket", released("manifests/chart"), "--create-namespace", "--set=monitoring.enabled=true")
 		readyPods(t, namespace, agents, 2)
 		before := carried()
 		l.MustCheck(t, s.probes(true)...)

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -48,8 +49,18 @@ func start(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	return shared.ImportImage(ctx, shared.Path("dist/picket.tar"))
+	return errors.Join(unpack(ctx), shared.ImportImage(ctx, shared.Path("dist/picket.tar")))
 }
+
+// unpack checks and unpacks the archive that make dist wrote for this machine.
+func unpack(ctx context.Context) error {
+	const script = `cd "$1" && sha256sum --check SHA256SUMS && mkdir "$2" && tar -xf "$(cut -d' ' -f3- SHA256SUMS)" --strip-components=1 -C "$2"`
+	_, err := shared.Control.Run(ctx, "sh", "-c", script, "sh", shared.Path("dist"), released(""))
+	return err
+}
+
+// released returns the path of a file in the unpacked archive.
+func released(name string) string { return filepath.Join(shared.Dir, "archive", name) }
 
 // setPrimaryChain writes the node's configuration as its CNI's installer would.
 func setPrimaryChain(node *lab.Node) error {

@@ -31,7 +31,7 @@ const (
 func TestManifest(t *testing.T) {
 	l := bare(t)
 	s := openShop(t)
-	manifest, before := l.Path("manifests/install.yaml"), conflists(t)
+	manifest, before := released("manifests/install.yaml"), conflists(t)
 	permitted := openFlows(t, s.direct(s.web, lab.Answered))
 	forbidden := openFlows(t, s.direct(s.stranger, lab.Answered))
 

@@ -23,7 +23,7 @@ func TestPlugin(t *testing.T) {
 		wantText(t, kubectlExiting(t, 1, "picket", "status"), "not installed", "kubectl picket install")
 	})
 	step(t, "the kustomization is install.yaml", func(t *testing.T) {
-		if n := strings.Count(kubectl(t, "kustomize", l.Path("manifests")), "image: picket:dev"); n != 2 {
+		if n := strings.Count(kubectl(t, "kustomize", released("manifests")), "image: picket:dev"); n != 2 {
 			t.Errorf("it names the image %d times", n)
 		}
 	})
@@ -33,7 +33,9 @@ func TestPlugin(t *testing.T) {
 		kubectl(t, "cordon", "node-2")
 		defer kubectl(t, "taint", "node", "node-1", notReady+"-")
 		defer kubectl(t, "uncordon", "node-2")
-		wantText(t, kubectl(t, "picket", "install", "--audit", "--api-server="+apiServer, "--timeout=2m"), "Picket enforces on 2 nodes")
+		out, err := l.Control.Run(t.Context(), released("bin/kubectl-picket"), "install", "--audit", "--api-server="+apiServer, "--timeout=2m")
+		lab.Must(t, err)
+		wantText(t, out, "Picket audits on 2 nodes")
 		for _, pod := range readyPods(t, system, controllers, 2) {
 			if pod.Node.Name != "node-1" {
 				t.Errorf("%s is on %s", pod, pod.Node)
@@ -42,6 +44,7 @@ func TestPlugin(t *testing.T) {
 		wantOnNodes(t)
 		l.MustCheck(t, s.probes(false)...)
 		wantText(t, kubectl(t, "picket", "status"), "Leader:      node-1", "audit")
+		wantText(t, kubectlExiting(t, 1, "picket", "wait", "-n", shopNamespace, "deny"), "the agent runs with --audit")
 	})
 	step(t, "an upgrade keeps the settings, and returns when they hold", func(t *testing.T) {
 		kubectl(t, "picket", "install", "--audit=false", "--timeout=2m")

@@ -55,6 +55,11 @@ spec:
         - name: cni-bin
           hostPath: {path: {{ .Values.cni.binDir | quote }}, type: DirectoryOrCreate}
 ---
+# kubectl picket flows would create it. It is listed so that deleting the manifests deletes it.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+{{ include "picket.namespacedMetadata" (list $ "allowed-flows") }}
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 {{ include "picket.metadata" "agent" }}

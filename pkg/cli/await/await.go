@@ -12,6 +12,7 @@ import (
 
 	"picket.dev/picket/pkg/cli"
 	"picket.dev/picket/pkg/controller/resolve"
+	"picket.dev/picket/pkg/printable"
 	"picket.dev/picket/pkg/translate"
 )
 
@@ -82,7 +83,7 @@ func (w *waiter) wait(ctx context.Context, env *cli.Env, deadline time.Time) err
 		case err != nil:
 			return "", err
 		case last.fault != "":
-			return "", &cli.ExitError{Status: cli.StatusNo, Err: fmt.Errorf("%s is not enforced as written: %s", last.source, cli.Plain(last.fault))}
+			return "", &cli.ExitError{Status: cli.StatusNo, Err: fmt.Errorf("%s is not enforced as written: %s", last.source, printable.Text(last.fault))}
 		case last.pending == "":
 			return "", nil
 		case time.Now().After(deadline):
@@ -97,6 +98,6 @@ func (w *waiter) wait(ctx context.Context, env *cli.Env, deadline time.Time) err
 	if last.audit {
 		mode = "being audited, not enforced,"
 	}
-	fmt.Fprintf(env.Out, "%s, generation %d, is %s on the %s of its pods\n", last.source, last.source.Generation, mode, cli.Count(last.nodes, "node"))
+	fmt.Fprintf(env.Out, "%s, generation %d, is %s on the %s of its pods\n", last.source, last.source.Generation, mode, printable.Count(last.nodes, "node", "nodes"))
 	return nil
 }

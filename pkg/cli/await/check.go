@@ -23,6 +23,7 @@ import (
 	"picket.dev/picket/pkg/controller/publish"
 	"picket.dev/picket/pkg/controller/resolve"
 	"picket.dev/picket/pkg/podinfo"
+	"picket.dev/picket/pkg/printable"
 	"picket.dev/picket/pkg/translate"
 )
 
@@ -179,7 +180,7 @@ func (w *waiter) judge(p *progress, record, checkpoint *v1alpha1.RecordSpec, rep
 	}
 	var groups []string
 	for _, why := range slices.Sorted(maps.Keys(lagging)) {
-		groups = append(groups, fmt.Sprintf("%s (%s)", cli.Some(lagging[why]), cli.Plain(why)))
+		groups = append(groups, fmt.Sprintf("%s (%s)", printable.Some(lagging[why], 10), printable.Text(why)))
 	}
 	if p.nodes = w.subjects.Len(); len(groups) > 0 {
 		p.pending = "waiting for " + strings.Join(groups, "; ")

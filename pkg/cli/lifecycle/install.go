@@ -15,6 +15,7 @@ import (
 
 	"picket.dev/picket/pkg/apply"
 	"picket.dev/picket/pkg/cli"
+	"picket.dev/picket/pkg/printable"
 )
 
 // Install returns the install command.
@@ -66,7 +67,7 @@ An upgrade keeps each setting for which no flag is given.`,
 	flags := cmd.Flags()
 	s.addNodeFlags(flags)
 	flags.StringVar(&s.apiServer, "api-server", "", "The API server's URL as nodes reach it, for a cluster with no kube-proxy.")
-	flags.BoolVar(&s.audit, "audit", false, "Drop nothing, and report the flows that policies would deny.")
+	flags.BoolVar(&s.audit, "audit", false, "Enforce no policy, and report the flows that policies would deny.")
 	flags.StringArrayVar(&s.agentArgs, "agent-arg", nil, "A further flag for the agent. Repeat it for more, or give '' for none.")
 	flags.BoolVar(&dryRun, "dry-run", false, "Print the manifests, and contact no cluster.")
 	flags.DurationVar(&timeout, "timeout", 10*time.Minute, "How long to wait.")
@@ -125,7 +126,11 @@ func (in *installation) waitUntilEnforcing(ctx context.Context, out io.Writer) e
 	})
 	switch {
 	case err == nil:
-		fmt.Fprintf(out, "Picket enforces on %s.\n", cli.Count(last.enforcing, "node"))
+		verb := "enforces"
+		if last.Audit {
+			verb = "audits"
+		}
+		fmt.Fprintf(out, "Picket %s on %s.\n", verb, printable.Count(last.enforcing, "node", "nodes"))
 		last.printProblems(out)
 		return nil
 	case ctx.Err() == nil || last == nil:

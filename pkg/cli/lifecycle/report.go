@@ -13,7 +13,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"picket.dev/picket/pkg/apis/picket/v1alpha1"
-	"picket.dev/picket/pkg/cli"
+	"picket.dev/picket/pkg/printable"
 )
 
 // lagLimit is well above the time for which an agent may put off reporting a
@@ -27,7 +27,7 @@ type report struct {
 	ReadyControllers int                     `json:"readyControllers"`
 	Checkpoint       *v1alpha1.CheckpointRef `json:"checkpoint,omitempty"`
 	Policies         int                     `json:"policies"`
-	// Audit means that the agents drop nothing.
+	// Audit means that the agents enforce no policy.
 	Audit    bool         `json:"audit,omitempty"`
 	Nodes    []nodeReport `json:"nodes"`
 	Problems []*problem   `json:"problems"`
@@ -180,7 +180,7 @@ func (s *state) pending(r *report) string {
 	case agents.ObservedGeneration < s.agents.Generation || desired == 0:
 		return "Waiting for the agents to be scheduled"
 	case int(min(agents.UpdatedNumberScheduled, agents.NumberReady)) < desired || r.enforcing < desired:
-		return fmt.Sprintf("%d of %s enforce", min(r.enforcing, int(agents.UpdatedNumberScheduled), desired-1), cli.Count(desired, "node")) + r.firstCause()
+		return fmt.Sprintf("%d of %s enforce", min(r.enforcing, int(agents.UpdatedNumberScheduled), desired-1), printable.Count(desired, "node", "nodes")) + r.firstCause()
 	}
 	return ""
 }
@@ -189,7 +189,7 @@ func (s *state) pending(r *report) string {
 func (r *report) firstCause() string {
 	for _, p := range r.Problems {
 		if strings.Contains(p.Cause, "BackOff") {
-			return fmt.Sprintf(" (%s: %s)", cli.Some(p.Subjects), cli.Plain(p.Cause))
+			return fmt.Sprintf(" (%s: %s)", printable.Some(p.Subjects, 10), printable.Text(p.Cause))
 		}
 	}
 	return ""

@@ -15,6 +15,7 @@ import (
 
 	"picket.dev/picket/pkg/apis/picket/v1alpha1"
 	"picket.dev/picket/pkg/cli"
+	"picket.dev/picket/pkg/printable"
 )
 
 // Status returns the status command.
@@ -81,10 +82,10 @@ func (r *report) printTable(out io.Writer, wide bool) error {
 	if len(r.Nodes) == 0 {
 		return nil
 	}
-	fmt.Fprintf(out, "Leader:      %s (%s ready)\n", cli.Plain(cmp.Or(r.Leader, "none")), cli.Count(r.ReadyControllers, "controller"))
+	fmt.Fprintf(out, "Leader:      %s (%s ready)\n", printable.Text(cmp.Or(r.Leader, "none")), printable.Count(r.ReadyControllers, "controller", "controllers"))
 	fmt.Fprintf(out, "Checkpoint:  %s\nPolicies:    %d\n", checkpointText(r.Checkpoint), r.Policies)
 	if r.Audit {
-		fmt.Fprintln(out, "Mode:        audit (nothing is dropped)")
+		fmt.Fprintln(out, "Mode:        audit (no policy is enforced)")
 	}
 	table := printers.GetNewTabWriter(out)
 	fmt.Fprint(table, "\nNODE\tAGENT\tVERSION\tENFORCING\tCOVERED\tLOADED\tLAG")
@@ -92,7 +93,7 @@ func (r *report) printTable(out io.Writer, wide bool) error {
 		fmt.Fprint(table, "\tCHECKPOINT")
 	}
 	for _, node := range r.Nodes {
-		fmt.Fprintf(table, "\n%s\t%s\t%s", node.Name, cli.Plain(node.Agent), cli.Plain(cmp.Or(node.Version, "-")))
+		fmt.Fprintf(table, "\n%s\t%s\t%s", node.Name, printable.Text(node.Agent), printable.Text(cmp.Or(node.Version, "-")))
 		for _, kind := range []string{v1alpha1.ConditionEnforcing, v1alpha1.ConditionTrafficCovered, v1alpha1.ConditionPoliciesLoaded} {
 			status := "-"
 			if condition := meta.FindStatusCondition(node.Conditions, kind); condition != nil {
@@ -111,6 +112,6 @@ func (r *report) printTable(out io.Writer, wide bool) error {
 
 func (r *report) printProblems(out io.Writer) {
 	for _, p := range r.Problems {
-		fmt.Fprintf(out, "\n%s: %s\n  %s\n", cli.Plain(cli.Some(p.Subjects)), cli.Plain(p.Cause), p.Advice)
+		fmt.Fprintf(out, "\n%s: %s\n  %s\n", printable.Text(printable.Some(p.Subjects, 10)), printable.Text(p.Cause), p.Advice)
 	}
 }

@@ -19,6 +19,7 @@ import (
 
 	"picket.dev/picket/pkg/apply"
 	"picket.dev/picket/pkg/cli"
+	"picket.dev/picket/pkg/printable"
 )
 
 const cleanupComponent = "cleanup"
@@ -100,7 +101,7 @@ func (in *installation) uninstall(ctx context.Context, s *settings, agents *apps
 	}
 	return &cli.ExitError{Status: cli.StatusNo, Err: errors.Join(cleanErr, fmt.Errorf(
 		"the objects are deleted, but these nodes may not be clean: %s\nWhen they are Ready, run: kubectl picket uninstall --namespace %q --image %q --cni-conf-dir %q --cni-bin-dir %q",
-		cli.Some(dirty.UnsortedList()), in.namespace, s.image, s.confDir, s.binDir))}
+		printable.Some(sets.List(dirty), 10), in.namespace, s.image, s.confDir, s.binDir))}
 }
 
 // nodesToClean returns the nodes on which an agent may have run, and those of them that are Ready.
@@ -184,7 +185,7 @@ func (in *installation) cleanNodes(ctx context.Context, pod *corev1.Pod, nodes, 
 				dirty.Delete(cleaner.Spec.NodeName)
 				ended.Insert(cleaner.Spec.NodeName)
 			case cleaner.Status.Phase == corev1.PodFailed || strings.HasPrefix(detail, "ImagePull"):
-				failures = append(failures, fmt.Errorf("%s: %s", cleaner.Spec.NodeName, cli.Plain(detail)))
+				failures = append(failures, fmt.Errorf("%s: %s", cleaner.Spec.NodeName, printable.Text(detail)))
 				ended.Insert(cleaner.Spec.NodeName)
 			}
 		}
@@ -196,7 +197,7 @@ func (in *installation) cleanNodes(ctx context.Context, pod *corev1.Pod, nodes, 
 		if err := in.startOn(ctx, pod, free); err != nil || ended.IsSuperset(nodes) {
 			return "", err
 		}
-		return fmt.Sprintf("%d of %s cleaned", nodes.Difference(dirty).Len(), cli.Count(nodes.Len(), "node")), nil
+		return fmt.Sprintf("%d of %s cleaned", nodes.Difference(dirty).Len(), printable.Count(nodes.Len(), "node", "nodes")), nil
 	})
 	return errors.Join(append(failures, err)...)
 }
