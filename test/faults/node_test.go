@@ -211,9 +211,14 @@ func TestGapsInANodesCoverAreReported(t *testing.T) {
 		Interface: cniapi.Interface{ContainerID: "macvlan", IfName: "eth0"}, Network: "lab",
 		PodNamespace: pod.Namespace, PodName: pod.Name, PodUID: string(pod.Object.UID), IPs: []netip.Addr{netip.MustParseAddr("10.244.1.240")},
 	}))
+	// An agent looks at once when it starts, and otherwise every few seconds.
+	surveyNow := func() { s.withoutAgents([]*lab.Node{node}, syscall.SIGKILL, func() {}) }
+	surveyNow()
 	s.expectCondition(node, v1alpha1.ConditionTrafficCovered, metav1.ConditionFalse, "Cilium", "shop/on-macvlan is not on a veth")
 	s.expectEvent("", "NetfilterSkipped", node.Name)
 
 	s.Must(errors.Join(node.Do(func() error { return netlink.LinkDel(foreign) }), pod.Delete(s.Context())))
+	s.expectPods(node, 0)
+	surveyNow()
 	s.expectCondition(node, v1alpha1.ConditionTrafficCovered, metav1.ConditionTrue)
 }

@@ -1,8 +1,11 @@
 package faults
 
 import (
+	"context"
+	"errors"
 	"net"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -54,6 +57,25 @@ func TestAReusedAddressInheritsNothing(t *testing.T) {
 	}
 }
 
+// The heir has the same access and is open itself, so only the server's own node
+// can tell that the server may not send to it.
+func TestAReusedAddressEndsItsConnectionsOnOtherNodes(t *testing.T) {
+	s := newScene(t)
+	db, job := s.Pod(2, "shop/db", "app=db"), s.Pod(1, "shop/job", "app=job")
+	s.Policy("shop/db", admit("job", "db")+", policyTypes: [Ingress, Egress]")
+	s.Expect(flows{"job db UDP/80"}, flows{"db job UDP/80"})
+	servers := []func() bool{s.udpConnection(db, lab.IPv4), s.udpConnection(db, lab.IPv6)}
+	s.Must(job.Remove(s.Context()))
+	s.Pod(1, "shop/job", "app=job", stage.WithAddressesOf(job))
+	s.Expect(flows{"job db UDP/80"}, flows{"db job UDP/80"})
+	s.eventually(func(context.Context) error {
+		if slices.ContainsFunc(servers, func(reaches func() bool) bool { return reaches() }) {
+			return errors.New("the server reaches the heir over the old connection")
+		}
+		return nil
+	})
+}
+
 // udpConnection opens a connection from the pod "job". Its result sends from the
 // server's end, and reports whether the pod that has that name by then received it.
 func (s scene) udpConnection(server lab.Endpoint, family lab.Family) (reaches func() bool) {
@@ -78,5 +100,9 @@ func (s scene) udpConnection(server lab.Endpoint, family lab.Family) (reaches fu
 		s.Fatalf("no connection to %s", server)
 	}
 	port := near.LocalAddr().(*net.UDPAddr).AddrPort().Port()
-	return func() bool { return deliver(far, listen(s.Pods["job"], port), 30*time.Millisecond) }
+	return func() bool {
+		heir := listen(s.Pods["job"], port)
+		defer heir.Close()
+		return deliver(far, heir, 30*time.Millisecond)
+	}
 }

@@ -66,8 +66,9 @@ func TestSoak(t *testing.T) {
 
 func (s scene) soak(seed uint64, faults []fault, end time.Time, converge func()) {
 	generator := scenario.New(seed, s.ScenarioOptions(scenario.Options{GuardRails: true, Audit: true}))
-	// Faults draw from a source of their own, so that timing cannot shift them.
-	faultDice, probeDice := rand.New(rand.NewPCG(seed, 1)), rand.New(rand.NewPCG(seed, 2))
+	dice := rand.New(rand.NewPCG(seed, 1))
+	// The first fault is none. The others take turns.
+	order := dice.Perm(len(faults) - 1)
 	r := s.Replay()
 	r.Become(generator.Cluster())
 	converge()
@@ -76,13 +77,13 @@ func (s scene) soak(seed uint64, faults []fault, end time.Time, converge func())
 	changes, struck := 0, 0
 	for ; struck == 0 || time.Now().Before(end); changes++ {
 		event, fault := generator.Next(), faults[0]
-		if changes%4 == 3 {
-			fault = faults[1+faultDice.IntN(len(faults)-1)]
+		if changes%3 == 2 {
+			fault = faults[1+order[struck%len(order)]]
 			struck++
 		}
 		s.Logf("%s, during %s", event, fault.name)
 		steady := steadyProbes(r, r.FlowsAmong(generator.Addresses()), event)
-		probeDice.Shuffle(len(steady), func(i, j int) { steady[i], steady[j] = steady[j], steady[i] })
+		dice.Shuffle(len(steady), func(i, j int) { steady[i], steady[j] = steady[j], steady[i] })
 		s.Throughout(steady[:min(len(steady), 64)], func() {
 			edit := func() { r.Apply(event) }
 			if _, ofPod := event.Object().(*corev1.Pod); ofPod && fault.stopsAgents {
@@ -91,6 +92,9 @@ func (s scene) soak(seed uint64, faults []fault, end time.Time, converge func())
 			}
 			fault.inject(s, s.Lab.Nodes[1:], edit)
 			converge()
+			job, err := s.Lab.Nodes[0].StartPod(s.Context(), lab.PodSpec{Namespace: "jobs", Name: fmt.Sprintf("job-%d-%d", seed, changes)})
+			s.Must(err)
+			s.Must(job.Remove(s.Context()))
 		})
 		r.ExpectTheReference(r.FlowsAmong(generator.Addresses()))
 		time.Sleep(*soakPause)

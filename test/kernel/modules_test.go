@@ -53,8 +53,8 @@ func sctpSocket(t *testing.T, end lab.Endpoint, family lab.Family, port int) (fd
 }
 
 func readable(fd int, wait time.Duration) bool {
-	for {
-		ready, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(wait.Milliseconds()))
+	for deadline := time.Now().Add(wait); ; {
+		ready, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, max(0, int(time.Until(deadline).Milliseconds())))
 		if !errors.Is(err, unix.EINTR) {
 			return ready > 0
 		}
@@ -85,7 +85,7 @@ func TestSCTPAssociations(t *testing.T) {
 			t.Fatalf("%s: association is %t", a, !allowed)
 		}
 		if allowed {
-			fd, _, err := unix.Accept(a.listener)
+			fd, _, err := unix.Accept4(a.listener, unix.SOCK_NONBLOCK)
 			lab.Must(t, err)
 			t.Cleanup(func() { unix.Close(fd) })
 			a.ends[1] = fd
