@@ -32,7 +32,7 @@ test: build agent-variant ## Run unit and end-to-end tests (uses sudo; narrow wi
 	@hack/prepare-machine.sh
 	@test -d ../shared/conformance || echo 'The Cyclonus cases will be skipped: ../shared/conformance is absent.'
 	@$(AS_ROOT) true
-	$(WITH_TOOLS) go test -exec "'$(AS_ROOT)'" -count=1 -timeout=25m $(TESTFLAGS) $(PKGS)
+	$(WITH_TOOLS) go test -exec "'$(AS_ROOT)'" -count=1 -timeout=25m $(PKGS) $(TESTFLAGS)
 
 test-cluster test-conformance: override IMAGE = picket:dev
 test-cluster: image $(addprefix build-,$(filter kubectl-%,$(COMMANDS))) ## Install the image on a cluster with real kubelets, and test it (uses sudo)

@@ -18,6 +18,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/api/meta"
+	"k8s.io/apimachinery/pkg/watch"
 
 	"picket.dev/picket/pkg/apis/picket/v1alpha1"
 	"picket.dev/picket/test/lab"
@@ -167,18 +168,27 @@ func TestIPVSServicesAreJudgedByTheirBackends(t *testing.T) {
 
 func expectCoverage(t *testing.T, node *lab.Node, reason string) {
 	t.Helper()
+	expectCondition(t, node, v1alpha1.ConditionTrafficCovered, reason)
+}
+
+func expectCondition(t *testing.T, node *lab.Node, kind, reason string) {
+	t.Helper()
 	lab.Must(t, lab.Eventually(t.Context(), func(context.Context) error {
-		if c := meta.FindStatusCondition(api.report(node.Name).Status.Conditions, v1alpha1.ConditionTrafficCovered); c == nil || c.Reason != reason {
+		if c := meta.FindStatusCondition(api.report(node.Name).Status.Conditions, kind); c == nil || c.Reason != reason {
 			return fmt.Errorf("%s has %v, want the reason %s", node, c, reason)
 		}
 		return nil
 	}))
 }
 
-func TestGapsAreReported(t *testing.T) {
+func TestShortfallsAreReported(t *testing.T) {
 	needCluster(t)
 	expectCoverage(t, routed.Node, "NoGapFound")
 	expectCoverage(t, bridged.Node, "NoGapFound")
+	// No checkpoint follows this deletion until the next policy does.
+	api.mu.Lock()
+	api.log("policyrecords?", event{watch.Deleted, &v1alpha1.PolicyRecord{TypeMeta: kinds["policyrecords"]}})
+	api.mu.Unlock()
 
 	table := &nftables.Table{Family: nftables.TableFamilyINet, Name: "offload"}
 	change := func(edit func(*nftables.Conn)) {
@@ -205,5 +215,7 @@ func TestGapsAreReported(t *testing.T) {
 	lab.Must(t, unix.FinitModule(int(module.Fd()), "", unix.MODULE_INIT_COMPRESSED_FILE))
 	expectCoverage(t, routed.Node, "NoGapFound")
 	expectCoverage(t, bridged.Node, "NoGapFound")
+	expectCondition(t, bridged.Node, v1alpha1.ConditionEnforcing, "Frozen")
 	enforce(t, serversIngress, toServer(&bridged, &bridged, lab.UDP)...)
+	expectCondition(t, bridged.Node, v1alpha1.ConditionEnforcing, "Attached")
 }
