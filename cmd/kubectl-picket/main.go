@@ -6,6 +6,7 @@ import (
 
 	"picket.dev/picket/pkg/cli"
 	"picket.dev/picket/pkg/cli/await"
+	"picket.dev/picket/pkg/cli/insight"
 	"picket.dev/picket/pkg/cli/lifecycle"
 )
 
@@ -17,6 +18,12 @@ var plugin = cli.Plugin{
 		lifecycle.Status,
 		lifecycle.Uninstall,
 		await.Wait,
+		insight.Flows,
+		insight.Explain,
+		insight.Matrix,
+		insight.Diff,
+		insight.Lint,
+		insight.Suggest,
 	},
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"picket.dev/picket/pkg/flowlog"
 	"picket.dev/picket/test/lab"
@@ -20,11 +21,12 @@ func TestMain(m *testing.M) { shared.Main(m) }
 // journal reads the records that the agents have written since it was opened.
 type journal struct {
 	*stage.Scene
-	from []int
+	from   []int
+	opened time.Time
 }
 
 func openJournal(s *stage.Scene) *journal {
-	j := &journal{Scene: s}
+	j := &journal{Scene: s, opened: time.Now()}
 	for _, node := range s.Lab.Nodes {
 		j.from = append(j.from, len(node.Agent.Log()))
 	}
@@ -54,18 +56,20 @@ func summary(r flowlog.Record) string {
 func (j *journal) summaries() map[string]bool {
 	found := map[string]bool{}
 	for _, record := range j.records() {
-		if record.Flow != nil && record.Destination.Namespace != "sentinel" && !record.Destination.IP.IsMulticast() {
+		if record.Flow != nil && !record.Time.Before(j.opened) && record.Destination.Namespace != "sentinel" && !record.Destination.IP.IsMulticast() {
 			found[summary(record)] = true
 		}
 	}
 	return found
 }
 
-// expect waits for these summaries, and then demands that there are no others.
-func (j *journal) expect(want ...string) {
+// expect sends packets until these summaries are there, since an earlier test may
+// have spent this second's allowance. It then demands that there are no others.
+func (j *journal) expect(send func(), want ...string) {
 	j.Helper()
 	var found map[string]bool
 	j.Must(lab.Eventually(j.Context(), func(context.Context) error {
+		send()
 		found = j.summaries()
 		for _, text := range want {
 			if !found[text] {

@@ -61,9 +61,8 @@ func TestDenialsAndAuditFindingsAreRecorded(t *testing.T) {
 	s.Settle()
 
 	j, before := openJournal(s), time.Now()
-	s.Check(allowed, denied)
 	const isolated = "no rule allows it; isolated by NetworkPolicy shop/closed, db"
-	j.expect(
+	j.expect(func() { s.Check(allowed, denied) },
 		"node-2 denied ingress shop/web > shop/db TCP/5432: "+isolated,
 		"node-2 denied ingress shop/web > shop/db SCTP/9: "+isolated,
 		"node-2 denied ingress 198.51.100.1 > shop/db ICMP: "+isolated,

@@ -191,3 +191,11 @@ func (r *Rules) EachInterval(id int, ports []v1alpha1.NamedPort, visit func(star
 		visit(in.start, in.end)
 	}
 }
+
+// Suppose returns the profile that a pod would have under one policy alone,
+// whether or not that selects it.
+func (p *Preview) Suppose(spec *v1alpha1.Policy, ports []v1alpha1.NamedPort, direction table.Direction) Profile {
+	c := p.compiler
+	l := &local{Local: Local{ID: "known", Ports: ports}, subjectOf: []*policy{{spec: spec, id: c.nextPolicyID(), stage: stages[spec.Tier]}}}
+	return Profile{c.profileOf(l, direction, everyPolicy)}
+}
