@@ -23,7 +23,7 @@ func TestItsLibrariesReachNoOtherProgram(t *testing.T) {
 		t.Fatalf("go list found only %d programs", len(programs))
 	}
 	for _, library := range []string{
-		"github.com/gophercloud/", "go.etcd.io/", "k8s.io/cluster-bootstrap/", "k8s.io/kubectl/", "picket.dev/picket/pkg/lifecycle/",
+		"github.com/gophercloud/", "go.etcd.io/", "k8s.io/cluster-bootstrap/", "k8s.io/kubectl/", "picket.dev/picket/pkg/nodeadmin/",
 	} {
 		for program, dependencies := range programs {
 			if links, want := strings.Contains(dependencies, library), program == self; links != want {

@@ -18,6 +18,13 @@ func Networked(pod *corev1.Pod) bool {
 	return !pod.Spec.HostNetwork && pod.Status.Phase != corev1.PodSucceeded && pod.Status.Phase != corev1.PodFailed
 }
 
+// Ready reports whether a pod's Ready condition is true.
+func Ready(pod *corev1.Pod) bool {
+	return slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
+		return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
+	})
+}
+
 // Addresses returns the addresses in a pod's status, sorted.
 func Addresses(pod *corev1.Pod) []netip.Addr {
 	var addrs []netip.Addr

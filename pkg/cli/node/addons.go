@@ -9,7 +9,7 @@ import (
 
 	"picket.dev/picket/pkg/apply"
 	"picket.dev/picket/pkg/cli"
-	"picket.dev/picket/pkg/lifecycle/addons"
+	"picket.dev/picket/pkg/nodeadmin/addons"
 )
 
 func addonsCommand(env *cli.Env) *cobra.Command {

@@ -8,7 +8,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"picket.dev/picket/pkg/cli"
-	"picket.dev/picket/pkg/lifecycle/drain"
+	"picket.dev/picket/pkg/nodeadmin/drain"
 )
 
 type drainFlags struct {

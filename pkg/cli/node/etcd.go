@@ -11,8 +11,8 @@ import (
 	"k8s.io/cli-runtime/pkg/printers"
 
 	"picket.dev/picket/pkg/cli"
-	"picket.dev/picket/pkg/lifecycle/etcd"
-	"picket.dev/picket/pkg/lifecycle/removal"
+	"picket.dev/picket/pkg/nodeadmin/etcd"
+	"picket.dev/picket/pkg/nodeadmin/removal"
 )
 
 type etcdFlags struct{ etcd.Access }

@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"picket.dev/picket/pkg/cli"
-	"picket.dev/picket/pkg/lifecycle/join"
+	"picket.dev/picket/pkg/nodeadmin/join"
 )
 
 type invitation struct {

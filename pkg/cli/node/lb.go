@@ -11,9 +11,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"picket.dev/picket/pkg/cli"
-	"picket.dev/picket/pkg/lifecycle/join"
-	"picket.dev/picket/pkg/lifecycle/nodeinfo"
-	"picket.dev/picket/pkg/lifecycle/octavia"
+	"picket.dev/picket/pkg/nodeadmin/join"
+	"picket.dev/picket/pkg/nodeadmin/nodeinfo"
+	"picket.dev/picket/pkg/nodeadmin/octavia"
 )
 
 type balancerFlags struct{ cloud, apiAddress, id string }

@@ -15,8 +15,8 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"picket.dev/picket/pkg/cli"
-	"picket.dev/picket/pkg/lifecycle/nodeinfo"
-	"picket.dev/picket/pkg/lifecycle/removal"
+	"picket.dev/picket/pkg/nodeadmin/nodeinfo"
+	"picket.dev/picket/pkg/nodeadmin/removal"
 )
 
 // Plugin is kubectl picket node.
@@ -134,7 +134,9 @@ func (c *consent) carryOut(ctx context.Context, env *cli.Env, heading string, pl
 	}
 	fmt.Fprintln(env.Out)
 	for i, step := range plan {
-		if err := step.Run(ctx); err != nil {
+		if err := step.Run(ctx); err != nil && len(plan) == 1 {
+			return err
+		} else if err != nil {
 			return fmt.Errorf("%w\nStopped at step %d of %d. Run the same command again to go on", err, i+1, len(plan))
 		}
 	}

@@ -13,11 +13,11 @@ import (
 	"k8s.io/client-go/metadata"
 
 	"picket.dev/picket/pkg/cli"
-	"picket.dev/picket/pkg/lifecycle/etcd"
-	"picket.dev/picket/pkg/lifecycle/join"
-	"picket.dev/picket/pkg/lifecycle/nodeinfo"
-	"picket.dev/picket/pkg/lifecycle/octavia"
-	"picket.dev/picket/pkg/lifecycle/removal"
+	"picket.dev/picket/pkg/nodeadmin/etcd"
+	"picket.dev/picket/pkg/nodeadmin/join"
+	"picket.dev/picket/pkg/nodeadmin/nodeinfo"
+	"picket.dev/picket/pkg/nodeadmin/octavia"
+	"picket.dev/picket/pkg/nodeadmin/removal"
 )
 
 type removeOptions struct {
@@ -78,8 +78,8 @@ func (o *removeOptions) run(ctx context.Context, env *cli.Env, name string) erro
 			return fmt.Errorf("%w\nIf %s is behind no Octavia load balancer, pass --skip-load-balancer", err, name)
 		}
 	}
-	if r.Etcd, err = o.findEtcd(ctx, env, node); err != nil {
-		return err
+	if r.Etcd, r.Members, err = o.findEtcd(ctx, env, node); err != nil {
+		return fmt.Errorf("%w\nIf etcd does not run on %s, pass --skip-etcd", err, name)
 	}
 	plan, err := r.Plan(ctx)
 	if err != nil {
@@ -96,7 +96,8 @@ func (o *removeOptions) run(ctx context.Context, env *cli.Env, name string) erro
 	if err := o.consent.carryOut(ctx, env, heading, plan, o.notes); err != nil || o.consent.dryRun {
 		return err
 	}
-	fmt.Fprintf(env.Out, "\n%s is removed. Delete the machine, or run `kubeadm reset` on it: a kubelet that restarts would register again.\n", name)
+	fmt.Fprintf(env.Out, "\n%s is removed, and Picket publishes none of its pods' addresses.\n"+
+		"Now delete the machine, or run `kubeadm reset` on it: a kubelet that restarts would register again.\n", name)
 	return nil
 }
 
@@ -154,16 +155,13 @@ func (o *removeOptions) findBalancer(ctx context.Context, clients *cli.Clients, 
 }
 
 // findEtcd takes a nil node for one that is gone, and may have left a member.
-func (o *removeOptions) findEtcd(ctx context.Context, env *cli.Env, node *corev1.Node) (*etcd.Cluster, error) {
+func (o *removeOptions) findEtcd(ctx context.Context, env *cli.Env, node *corev1.Node) (*etcd.Cluster, etcd.Members, error) {
 	if o.skipEtcd {
-		return nil, nil
+		return nil, nil, nil
 	}
-	cluster, err := o.etcd.cluster(ctx, env)
-	switch {
-	case !errors.Is(err, etcd.ErrNoPods):
-		return cluster, err
-	case node != nil && nodeinfo.ControlPlane(node):
-		return nil, fmt.Errorf("%w\nIf etcd does not run on %s, pass --skip-etcd", err, node.Name)
+	cluster, members, err := o.etcd.members(ctx, env)
+	if errors.Is(err, etcd.ErrNoPods) && (node == nil || !nodeinfo.ControlPlane(node)) {
+		return nil, nil, nil
 	}
-	return nil, nil
+	return cluster, members, err
 }

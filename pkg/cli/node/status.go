@@ -14,19 +14,12 @@ import (
 	"github.com/spf13/cobra"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/cli-runtime/pkg/printers"
 
-	"picket.dev/picket/pkg/apis/picket/v1alpha1"
 	"picket.dev/picket/pkg/cli"
-	"picket.dev/picket/pkg/lifecycle/etcd"
-	"picket.dev/picket/pkg/lifecycle/nodeinfo"
-)
-
-const (
-	enforcing    = "enforcing"
-	notInstalled = "not installed"
+	"picket.dev/picket/pkg/nodeadmin/etcd"
+	"picket.dev/picket/pkg/nodeadmin/nodeinfo"
+	"picket.dev/picket/pkg/printable"
 )
 
 type nodeStatus struct {
@@ -43,11 +36,13 @@ type nodeStatus struct {
 }
 
 type statusOptions struct {
-	name    string
-	wait    bool
-	timeout span
-	etcd    etcdFlags
-	output  format
+	name string
+	// namespace is Picket's.
+	namespace string
+	wait      bool
+	timeout   span
+	etcd      etcdFlags
+	output    format
 }
 
 func statusCommand(env *cli.Env) *cobra.Command {
@@ -66,7 +61,7 @@ not fully enforce on it.`,
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: completeNodes(env),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if len(args) > 0 {
+			if o.namespace = env.PicketNamespace(); len(args) > 0 {
 				o.name = nodeName(args[0])
 			}
 			return o.run(cmd.Context(), env)
@@ -105,21 +100,22 @@ func (o *statusOptions) run(ctx context.Context, env *cli.Env) error {
 	return err
 }
 
-// await says what it is waiting for, each time that changes.
 func (o *statusOptions) await(ctx context.Context, clients *cli.Clients, progress io.Writer) error {
+	ctx, cancel := context.WithTimeout(ctx, o.timeout.Duration)
+	defer cancel()
 	waitingFor := "the API server"
-	err := wait.PollUntilContextTimeout(ctx, time.Second, o.timeout.Duration, true, func(ctx context.Context) (bool, error) {
+	err := cli.Poll(ctx, progress, func(ctx context.Context) (string, error) {
 		// A load balancer with no member may hold a connection open and never answer.
 		attempt, cancel := context.WithTimeout(ctx, 30*time.Second)
 		defer cancel()
 		what, err := o.obstacle(attempt, clients)
-		if what != "" && what != waitingFor && ctx.Err() == nil {
-			waitingFor = what
-			fmt.Fprintln(progress, "Waiting for", what)
+		if err = cmp.Or(err, ctx.Err()); err != nil || what == "" {
+			return "", err
 		}
-		return what == "", err
+		waitingFor = what
+		return "Waiting for " + what, nil
 	})
-	if wait.Interrupted(err) {
+	if err != nil && ctx.Err() != nil {
 		return &cli.ExitError{Status: cli.StatusNo, Err: fmt.Errorf("gave up waiting for %s", waitingFor)}
 	}
 	return err
@@ -129,7 +125,7 @@ func (o *statusOptions) await(ctx context.Context, clients *cli.Clients, progres
 func (o *statusOptions) obstacle(ctx context.Context, clients *cli.Clients) (string, error) {
 	err := clients.Kube.Discovery().RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).Error()
 	if apierrors.IsUnauthorized(err) {
-		return "", err
+		return "", fmt.Errorf("the API server does not accept your credentials: %w", err)
 	} else if _, answered := errors.AsType[*apierrors.StatusError](err); answered {
 		return "the API server to be ready", nil
 	} else if err != nil {
@@ -158,63 +154,28 @@ func (o *statusOptions) read(ctx context.Context, clients *cli.Clients) (nodeinf
 	if o.name != "" && nodes.Find(o.name) == nil {
 		return nil, nil, notFound(o.name)
 	}
-	list, err := clients.Picket.PicketV1alpha1().PolicyNodes().List(ctx, metav1.ListOptions{})
-	if err != nil && !apierrors.IsNotFound(err) {
-		return nil, nil, fmt.Errorf("listing Picket's reports: %w", err)
-	}
-	var reports map[string]*v1alpha1.PolicyNode // Nil without Picket.
-	if err == nil {
-		reports = map[string]*v1alpha1.PolicyNode{}
-		for i := range list.Items {
-			reports[list.Items[i].Name] = &list.Items[i]
-		}
+	agents, err := readAgents(ctx, clients, o.namespace)
+	if err != nil {
+		return nil, nil, err
 	}
 	statuses := []nodeStatus{}
 	for i := range nodes {
 		if node := &nodes[i]; o.name == "" || o.name == node.Name {
-			statuses = append(statuses, statusOf(node, reports))
+			statuses = append(statuses, statusOf(node, agents))
 		}
 	}
 	return nodes, statuses, nil
 }
 
-func statusOf(node *corev1.Node, reports map[string]*v1alpha1.PolicyNode) nodeStatus {
+func statusOf(node *corev1.Node, agents *agents) nodeStatus {
 	s := nodeStatus{
 		Name: node.Name, Ready: nodeinfo.Ready(node), Cordoned: node.Spec.Unschedulable, Leaving: nodeinfo.Leaving(node),
 		Roles: nodeinfo.Roles(node), Addresses: nodeinfo.Addresses(node),
 	}
-	if !s.Ready {
-		s.Problems = append(s.Problems, "not Ready: "+cmp.Or(nodeinfo.Readiness(node).Message, "its kubelet does not say why"))
-	}
-	switch report := reports[node.Name]; {
-	case reports == nil:
-		s.Picket = notInstalled
-	case nodeinfo.Unreachable(node):
-		s.Picket = "unknown"
-	// A report can outlive its node for a moment, and a new node can take the name.
-	case report == nil || len(report.Status.Conditions) == 0 ||
-		slices.ContainsFunc(report.OwnerReferences, func(owner metav1.OwnerReference) bool { return owner.UID != node.UID }):
-		s.Picket, s.Problems = "no agent", append(s.Problems, "Picket's agent has not reported")
-	default:
-		s.readConditions(report.Status.Conditions)
+	if s.Picket, s.Problems = agents.on(node); !s.Ready {
+		s.Problems = slices.Insert(s.Problems, 0, "not Ready: "+cmp.Or(printable.Text(nodeinfo.Readiness(node).Message), "its kubelet does not say why"))
 	}
 	return s
-}
-
-func (s *nodeStatus) readConditions(conditions []metav1.Condition) {
-	s.Picket = enforcing
-	for _, c := range conditions {
-		switch main := c.Type == v1alpha1.ConditionEnforcing; {
-		case c.Status != metav1.ConditionTrue:
-			if s.Problems = append(s.Problems, fmt.Sprintf("Picket reports %s: %s", c.Reason, c.Message)); main {
-				s.Picket = "not enforcing"
-			} else if s.Picket == enforcing {
-				s.Picket = "partly enforcing"
-			}
-		case main && c.Reason == "AuditOnly":
-			s.Picket = "auditing only"
-		}
-	}
 }
 
 // addEtcd only warns if etcd is out of reach, since the rest is still of use.
@@ -241,7 +202,7 @@ func problems(statuses []nodeStatus) []string {
 	var all []string
 	for _, s := range statuses {
 		for _, problem := range s.Problems {
-			all = append(all, s.Name+": "+plain(problem))
+			all = append(all, s.Name+": "+printable.Text(problem))
 		}
 	}
 	return all
@@ -274,12 +235,7 @@ func printStatuses(out io.Writer, statuses []nodeStatus) error {
 
 func printRow(table io.Writer, cells ...string) {
 	for i := range cells {
-		cells[i] = cmp.Or(plain(cells[i]), "-")
+		cells[i] = cmp.Or(printable.Text(cells[i]), "-")
 	}
 	fmt.Fprintln(table, strings.Join(cells, "\t"))
-}
-
-// plain keeps what a node has written to one line, with no control over the terminal.
-func plain(text string) string {
-	return printers.EscapeTerminal(strings.Join(strings.Fields(text), " "))
 }

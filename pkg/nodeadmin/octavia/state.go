@@ -117,10 +117,14 @@ func (b *Balancer) Plan(ctx context.Context, goal Goal) ([]string, error) {
 	return summaries, err
 }
 
+// maxConflicts tells other clients that get in first, each of which is waited
+// out, from a pool or listener that is stuck.
+const maxConflicts = 20
+
 // Reach makes changes until the goal wants no more, and reports each. It reads
 // the load balancer before every one, so it never repeats a stale write.
 func (b *Balancer) Reach(ctx context.Context, goal Goal, report func(summary string)) error {
-	made := map[string]bool{}
+	made, conflicts := map[string]bool{}, 0
 	for {
 		s, err := b.read(ctx)
 		if err != nil {
@@ -135,8 +139,7 @@ func (b *Balancer) Reach(ctx context.Context, goal Goal, report func(summary str
 			return fmt.Errorf("%s: Octavia accepted this, but it did not take effect", next.summary)
 		}
 		err = next.apply(ctx, b.client)
-		if gophercloud.ResponseCodeIs(err, http.StatusConflict) {
-			// Another client got in first.
+		if conflicts++; gophercloud.ResponseCodeIs(err, http.StatusConflict) && conflicts < maxConflicts {
 			select {
 			case <-time.After(500 * time.Millisecond):
 				continue
@@ -146,7 +149,7 @@ func (b *Balancer) Reach(ctx context.Context, goal Goal, report func(summary str
 		if err != nil {
 			return fmt.Errorf("%s: %w", next.summary, describe(err))
 		}
-		made[next.summary] = true
+		made[next.summary], conflicts = true, 0
 		report(next.summary)
 	}
 }

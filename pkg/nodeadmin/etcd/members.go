@@ -10,7 +10,7 @@ import (
 	"strconv"
 	"strings"
 
-	"picket.dev/picket/pkg/lifecycle/nodeinfo"
+	"picket.dev/picket/pkg/nodeadmin/nodeinfo"
 )
 
 // ID identifies a member. It is written in hexadecimal, as etcdctl writes it.
@@ -137,7 +137,7 @@ func (members Members) CheckRemoval(member Member) error {
 	case after.Total == 0:
 		return fmt.Errorf("refusing to remove %s: it is the last voting member of etcd", member)
 	case before.Spare() < 0:
-		return fmt.Errorf("refusing to remove %s: etcd has no quorum (%s). Bring back %s first", member, before, unhealthy)
+		return fmt.Errorf("refusing to remove %s: etcd has no quorum (%s), and a removal needs one", member, before)
 	case after.Spare() < 0:
 		return fmt.Errorf("refusing to remove %s: etcd would lose quorum (%s). Repair or remove %s first", member, after, unhealthy)
 	}

@@ -6,18 +6,18 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/tools/pager"
 
 	"picket.dev/picket/pkg/apis/picket/v1alpha1"
+	"picket.dev/picket/pkg/cli"
 	"picket.dev/picket/pkg/digest"
+	"picket.dev/picket/pkg/printable"
 )
 
 // endpoint identifies a published pod.
@@ -32,8 +32,7 @@ type endpoint struct {
 func (r *Removal) AwaitWithdrawal(ctx context.Context) error {
 	stale, err := r.published(ctx)
 	if apierrors.IsNotFound(err) {
-		fmt.Fprintln(r.Out, "Picket is not installed, so it has no address to withdraw")
-		return nil
+		return nil // Picket is not installed.
 	} else if err != nil {
 		return err
 	}
@@ -52,27 +51,19 @@ func (r *Removal) AwaitWithdrawal(ctx context.Context) error {
 	}
 	limited, cancel := context.WithTimeout(ctx, r.Timeout)
 	defer cancel()
-	backoff := wait.Backoff{Duration: 250 * time.Millisecond, Factor: 1.5, Cap: 5 * time.Second, Steps: 100}
-	err = backoff.DelayFunc().Until(limited, true, true, func(ctx context.Context) (bool, error) {
-		if len(stale) == 0 {
-			return true, nil
-		}
+	waiting := func() string { return printable.Some(slices.Sorted(maps.Values(stale)), 10) }
+	err = cli.Poll(limited, r.Out, func(ctx context.Context) (string, error) {
 		published, err := r.published(ctx)
-		if err == nil {
-			maps.DeleteFunc(stale, func(e endpoint, _ string) bool { return published[e] == "" })
+		if err != nil {
+			return "", err
 		}
-		return len(stale) == 0, err
+		if maps.DeleteFunc(stale, func(e endpoint, _ string) bool { return published[e] == "" }); len(stale) == 0 {
+			return "", nil
+		}
+		return "waiting for Picket to withdraw " + waiting(), nil
 	})
 	if err != nil && limited.Err() != nil {
-		names := slices.Sorted(maps.Values(stale))
-		if len(names) > 10 {
-			names = append(names[:10], fmt.Sprintf("and %d more", len(names)-10))
-		}
-		return fmt.Errorf("these pods' addresses still have their access. Check that Picket's controller runs, and that no finalizer holds the pods:\n  %s",
-			strings.Join(names, "\n  "))
-	}
-	if err == nil {
-		fmt.Fprintf(r.Out, "Picket publishes no pod address of %s\n", r.Name)
+		return fmt.Errorf("the addresses of %s keep their access. Check that Picket's controller runs, and that no finalizer holds the pods", waiting())
 	}
 	return err
 }

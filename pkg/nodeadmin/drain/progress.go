@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 	"sync"
 
 	corev1 "k8s.io/api/core/v1"
@@ -97,7 +98,7 @@ func (c watchedPolicy) Evict(ctx context.Context, eviction *policyv1.Eviction) e
 		c.progress.set(namespace, name, "is held back: "+budget.Message)
 	case apierrors.IsNotFound(err):
 		c.progress.gone(namespace, name)
-	case apierrors.IsConflict(err):
+	case apierrors.IsConflict(err) && strings.Contains(err.Error(), "UID in"):
 		return nil // The library goes on to wait until the pod's UID is gone.
 	case ctx.Err() == nil:
 		c.progress.set(namespace, name, "was refused: "+err.Error())

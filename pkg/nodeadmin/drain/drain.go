@@ -13,7 +13,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/kubectl/pkg/drain"
 
-	"picket.dev/picket/pkg/lifecycle/nodeinfo"
+	"picket.dev/picket/pkg/nodeadmin/nodeinfo"
 )
 
 // ErrUnfinished means that pods were left when the time ran out.

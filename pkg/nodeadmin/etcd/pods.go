@@ -19,6 +19,8 @@ import (
 	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/remotecommand"
+
+	"picket.dev/picket/pkg/podinfo"
 )
 
 // ErrNoPods means that the cluster's etcd is not one that kubeadm runs.
@@ -34,14 +36,9 @@ func ThroughPods(ctx context.Context, config *rest.Config, client kubernetes.Int
 	if len(list.Items) == 0 {
 		return nil, ErrNoPods
 	}
-	ready := func(pod corev1.Pod) bool {
-		return slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
-			return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
-		})
-	}
 	p := &pods{config: config, client: client}
 	for _, pod := range list.Items {
-		if ready(pod) {
+		if podinfo.Ready(&pod) {
 			p.pods = slices.Insert(p.pods, 0, pod)
 		} else {
 			p.pods = append(p.pods, pod)
@@ -109,6 +106,9 @@ func (p *pods) list(ctx context.Context) ([]*pb.Member, []string, error) {
 			var list pb.MemberListResponse
 			err := json.Unmarshal(out, &list)
 			return list.Members, nil, err
+		}
+		if strings.Contains(err.Error(), context.DeadlineExceeded.Error()) {
+			err = fmt.Errorf("%w (its member is down, or has no quorum)", err)
 		}
 		errs = append(errs, err)
 		p.pods = append(p.pods[1:], p.pods[0])

@@ -6,7 +6,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"picket.dev/picket/pkg/lifecycle/nodeinfo"
+	"picket.dev/picket/pkg/nodeadmin/nodeinfo"
 )
 
 func backends(nodes nodeinfo.Nodes, wanted func(*corev1.Node) bool) []Backend {

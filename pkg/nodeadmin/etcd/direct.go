@@ -5,15 +5,16 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdtransport "go.etcd.io/etcd/client/pkg/v3/transport"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/status"
-	clienttransport "k8s.io/client-go/transport"
 )
 
 // Access says how to reach etcd's API.
@@ -27,9 +28,7 @@ func Direct(access Access) (*Cluster, error) {
 	if (access.CertFile == "") != (access.KeyFile == "") {
 		return nil, errors.New("an etcd client certificate and its key must be given together")
 	}
-	config, err := clienttransport.TLSConfigFor(&clienttransport.Config{
-		TLS: clienttransport.TLSConfig{CAFile: access.CAFile, CertFile: access.CertFile, KeyFile: access.KeyFile},
-	})
+	config, err := etcdtransport.TLSInfo{TrustedCAFile: access.CAFile, CertFile: access.CertFile, KeyFile: access.KeyFile}.ClientConfig()
 	if err != nil {
 		return nil, fmt.Errorf("reading etcd's certificates: %w", err)
 	}
@@ -52,7 +51,11 @@ func (d direct) call(ctx context.Context, endpoint string, rpc func(context.Cont
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	if err := rpc(ctx, client.ActiveConnection()); err != nil {
-		return fmt.Errorf("%s: %s", endpoint, strings.TrimPrefix(status.Convert(err).Message(), "connection error: desc = "))
+		reason := status.Convert(err).Message()
+		if inner, err := strconv.Unquote(strings.TrimPrefix(reason, "connection error: desc = ")); err == nil {
+			reason = strings.TrimPrefix(inner, "transport: ")
+		}
+		return fmt.Errorf("%s: %s", endpoint, reason)
 	}
 	return nil
 }

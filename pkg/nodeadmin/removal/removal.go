@@ -14,14 +14,16 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/types"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/metadata"
+	"k8s.io/client-go/rest"
 
 	"picket.dev/picket/pkg/generated/clientset/versioned"
-	"picket.dev/picket/pkg/lifecycle/drain"
-	"picket.dev/picket/pkg/lifecycle/etcd"
-	"picket.dev/picket/pkg/lifecycle/nodeinfo"
-	"picket.dev/picket/pkg/lifecycle/octavia"
+	"picket.dev/picket/pkg/nodeadmin/drain"
+	"picket.dev/picket/pkg/nodeadmin/etcd"
+	"picket.dev/picket/pkg/nodeadmin/nodeinfo"
+	"picket.dev/picket/pkg/nodeadmin/octavia"
 )
 
 // Removal is the retirement of one node.
@@ -35,6 +37,7 @@ type Removal struct {
 	// Balancer and Etcd are nil where they are not to be touched.
 	Balancer *octavia.Balancer
 	Etcd     *etcd.Cluster
+	Members  etcd.Members
 	Drain    drain.Options
 	// Timeout bounds each wait for Octavia or Picket.
 	Timeout time.Duration
@@ -98,18 +101,14 @@ func (r *Removal) planBalancer(ctx context.Context) ([]Step, error) {
 	return []Step{{Title: fmt.Sprint("Take it out of load balancer ", r.Balancer), Details: changes, Run: func(ctx context.Context) error {
 		ctx, cancel := context.WithTimeout(ctx, r.Timeout)
 		defer cancel()
+		// An open connection may still lead to this node's API server, which is about to lose its etcd.
+		defer utilnet.CloseIdleConnectionsFor(r.Kube.CoreV1().RESTClient().(*rest.RESTClient).Client.Transport)
 		return r.Balancer.Reach(ctx, goal, func(summary string) { fmt.Fprintln(r.Out, summary) })
 	}}}, nil
 }
 
-func (r *Removal) planEtcd(ctx context.Context) (steps []Step, err error) {
-	if r.Etcd == nil {
-		return nil, nil
-	}
-	members, err := r.Etcd.Members(ctx)
-	if err != nil {
-		return nil, err
-	}
+func (r *Removal) planEtcd(context.Context) (steps []Step, err error) {
+	members := r.Members
 	for _, member := range members.On(r.Name, r.Nodes) {
 		step, err := EtcdStep(r.Etcd, members, member, r.Out)
 		if err != nil {
@@ -122,19 +121,19 @@ func (r *Removal) planEtcd(ctx context.Context) (steps []Step, err error) {
 
 // EtcdStep plans the removal of one of etcd's members.
 func EtcdStep(cluster *etcd.Cluster, members etcd.Members, member etcd.Member, out io.Writer) (Step, error) {
-	rest := members.Without(member.ID)
+	others := members.Without(member.ID)
 	step := Step{
-		Title:   fmt.Sprintf("Remove etcd member %s (ID %s, %s)", member, member.ID, strings.Join(member.PeerURLs, ", ")),
-		Details: []string{fmt.Sprintf("leaves %s: %s", rest, rest.Votes())},
+		Title:   fmt.Sprintf("Remove etcd member %s (%s)", member, strings.Join(member.PeerURLs, ", ")),
+		Details: []string{fmt.Sprintf("leaves %s: %s", others, others.Votes())},
 		Run: func(ctx context.Context) error {
-			rest, err := cluster.Remove(ctx, member)
+			others, err := cluster.Remove(ctx, member)
 			if err == nil {
-				fmt.Fprintf(out, "etcd member %s removed: %s\n", member, rest.Votes())
+				fmt.Fprintf(out, "etcd member %s removed: %s\n", member, others.Votes())
 			}
 			return err
 		},
 	}
-	if rest.Votes().Spare() == 0 {
+	if others.Votes().Spare() == 0 {
 		step.Details = append(step.Details, "after this, the failure of one more member stops etcd")
 	}
 	return step, members.CheckRemoval(member)
