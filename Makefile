@@ -31,6 +31,7 @@ dist: ## Write archives of the kubectl plugins and manifests to dist/ (narrow wi
 test: build agent-variant ## Run unit and end-to-end tests (uses sudo; narrow with PKGS and TESTFLAGS)
 	@hack/prepare-machine.sh
 	@test -d ../shared/conformance || echo 'The Cyclonus cases will be skipped: ../shared/conformance is absent.'
+	@go run ./hack/fetch-tools octavia
 	@$(AS_ROOT) true
 	$(WITH_TOOLS) go test -exec "'$(AS_ROOT)'" -count=1 -timeout=25m $(PKGS) $(TESTFLAGS)
 

@@ -1,9 +1,11 @@
 // Command fetch-tools fills the lab's tool cache and prints where it is. Given
-// the argument "helm", it fetches only that, and prints its path.
+// the argument "helm", it fetches only that, and prints its path. Given
+// "octavia", it fetches only that.
 package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log"
 	"os"
@@ -19,6 +21,14 @@ func main() {
 			log.Fatal(err)
 		}
 		fmt.Println(path)
+		return
+	}
+	if len(os.Args) == 2 && os.Args[1] == "octavia" {
+		if _, err := tools.Octavia(context.Background(), os.Stderr); errors.Is(err, tools.ErrNoOctavia) {
+			log.Print("The load balancer's tests will be skipped: ", err)
+		} else if err != nil {
+			log.Fatal(err)
+		}
 		return
 	}
 	if _, err := tools.Ensure(context.Background(), os.Stderr); err != nil {

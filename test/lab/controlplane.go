@@ -52,6 +52,8 @@ func (l *Lab) startControlPlane(ctx context.Context) (err error) {
 		"--tls-cert-file=" + filepath.Join(l.Dir, certFile),
 		"--tls-private-key-file=" + key,
 		"--token-auth-file=" + filepath.Join(l.Dir, tokenFile),
+		"--enable-bootstrap-token-auth",
+		"--client-ca-file=" + filepath.Join(l.Dir, certFile),
 		"--authorization-mode=Node,RBAC",
 		"--service-account-issuer=https://kubernetes.default.svc",
 		"--service-account-key-file=" + key,
@@ -128,11 +130,12 @@ func (l *Lab) startControllerManager(ctx context.Context) error {
 	if l.options.Kubelet {
 		// Not the node controller, which would take a busy machine for a dead node.
 		controllers += ",deployment,replicaset,daemonset,statefulset,job,disruption,serviceaccount,root-ca-cert-publisher," +
-			"clusterrole-aggregation,validatingadmissionpolicy-status-controller"
+			"clusterrole-aggregation,validatingadmissionpolicy-status-controller,bootstrapsigner,csrapproving,csrsigning"
 	}
 	p, err := l.Control.Start("kube-controller-manager", "kube-controller-manager", "--kubeconfig="+l.Kubeconfig,
 		"--leader-elect=false", "--secure-port=0", "--kube-api-qps=500", "--kube-api-burst=1000",
-		"--root-ca-file="+filepath.Join(l.Dir, certFile), "--controllers="+controllers)
+		"--root-ca-file="+filepath.Join(l.Dir, certFile), "--controllers="+controllers,
+		"--cluster-signing-cert-file="+filepath.Join(l.Dir, certFile), "--cluster-signing-key-file="+filepath.Join(l.Dir, keyFile))
 	if err != nil {
 		return err
 	}

@@ -34,7 +34,7 @@ const (
 )
 
 // writeCredentials makes one key, which serves TLS and signs service-account
-// tokens, and the administrator's token.
+// tokens and kubelets' certificates, and the administrator's token.
 func (l *Lab) writeCredentials() error {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
@@ -46,6 +46,8 @@ func (l *Lab) writeCredentials() error {
 		NotAfter:    time.Now().Add(credentialLife),
 		DNSNames:    []string{"kubernetes.default.svc"},
 		IPAddresses: []net.IP{l.Control.Addr(IPv4).AsSlice(), net.ParseIP(apiServiceIP), net.IPv4(127, 0, 0, 1), net.IPv6loopback},
+
+		IsCA: true, BasicConstraintsValid: true,
 	}
 	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	if err != nil {

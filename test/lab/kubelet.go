@@ -100,13 +100,15 @@ func (n *Node) startContainerd(ctx context.Context) error {
 	})
 }
 
-func (n *Node) startKubelet(ctx context.Context) (err error) {
+// StartKubelet returns when kubelet has reported the node ready. The flags follow
+// the lab's own, and so override them.
+func (n *Node) StartKubelet(ctx context.Context, flags ...string) (err error) {
 	config := filepath.Join(n.Dir, "kubelet.yaml")
 	if err := os.WriteFile(config, []byte(kubeletConfig), 0o644); err != nil {
 		return err
 	}
-	n.Kubelet, err = n.Start("kubelet", "kubelet", "--config="+config, "--kubeconfig="+n.lab.Kubeconfig,
-		fmt.Sprintf("--node-ip=%s,%s", n.Addr(IPv4), n.Addr(IPv6)))
+	n.Kubelet, err = n.Start("kubelet", "kubelet", append([]string{"--config=" + config, "--kubeconfig=" + n.lab.Kubeconfig,
+		fmt.Sprintf("--node-ip=%s,%s", n.Addr(IPv4), n.Addr(IPv6))}, flags...)...)
 	if err != nil {
 		return err
 	}

@@ -214,7 +214,7 @@ func (n *Node) join(ctx context.Context) error {
 		return err
 	}
 	if n.lab.options.Kubelet {
-		if err := n.startKubelet(ctx); err != nil {
+		if err := n.StartKubelet(ctx); err != nil {
 			return err
 		}
 	}

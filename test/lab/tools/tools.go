@@ -75,12 +75,16 @@ func (t tool) ensure(ctx context.Context, progress io.Writer) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	cache, err := CacheDir()
+	moduleDir := filepath.Join(root, "hack/tools", t.name)
+	version, err := pinnedVersion(moduleDir, t.module)
 	if err != nil {
 		return "", err
 	}
-	moduleDir := filepath.Join(root, "hack/tools", t.name)
-	version, err := pinnedVersion(moduleDir, t.module)
+	return t.ensureVersion(ctx, progress, moduleDir, version)
+}
+
+func (t tool) ensureVersion(ctx context.Context, progress io.Writer, moduleDir, version string) (string, error) {
+	cache, err := CacheDir()
 	if err != nil {
 		return "", err
 	}
