@@ -14,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/pager"
 	policyv1beta1 "sigs.k8s.io/network-policy-api/apis/v1beta1"
@@ -89,7 +90,7 @@ func (w *waiter) check(ctx context.Context) (progress, error) {
 func (w *waiter) readSource(ctx context.Context) (progress, error) {
 	resource := networkingv1.SchemeGroupVersion.WithResource("networkpolicies")
 	if w.key.Kind == translate.KindClusterNetworkPolicy {
-		resource = policyv1beta1.SchemeGroupVersion.WithResource("clusternetworkpolicies")
+		resource = schema.GroupVersion(policyv1beta1.GroupVersion).WithResource("clusternetworkpolicies")
 	}
 	object, err := w.Dynamic.Resource(resource).Namespace(w.key.Namespace).Get(ctx, w.key.Name, metav1.GetOptions{})
 	source := v1alpha1.Source{Kind: w.key.Kind, Namespace: w.key.Namespace, Name: w.key.Name}
