@@ -9,11 +9,13 @@ import (
 	"github.com/spf13/cobra"
 	networkingv1 "k8s.io/api/networking/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	policyv1beta1 "sigs.k8s.io/network-policy-api/apis/v1beta1"
 
 	"picket.dev/picket/pkg/cli"
 	"picket.dev/picket/pkg/insight/inventory"
 	"picket.dev/picket/pkg/insight/reach"
+	"picket.dev/picket/pkg/podinfo"
 	"picket.dev/picket/pkg/printable"
 )
 
@@ -23,7 +25,8 @@ func Diff(env *cli.Env) *cobra.Command {
 		Use:   "diff -f FILES [--base FILES]",
 		Short: "Show which connections a change opens and closes",
 		Long: `Show which connections would open and close if files were applied to the cluster, or to --base.
-If the files hold every workload of --base, they count as its next revision, and the policies that they lack as deleted.
+Files that restate all of the workloads of --base, or most of its workloads and policies, count as its next revision,
+and what they lack as deleted. --prune=false says that they are not, and --prune that they hold all policies.
 The exit status is 0 if no connection changes, 1 if one does, and 2 on an error.`,
 		Example: `  kubectl picket diff -f policy.yaml
   kubectl picket diff --base main/manifests -f manifests --prune --fail-on closed
@@ -58,7 +61,11 @@ The exit status is 0 if no connection changes, 1 if one does, and 2 on an error.
 			return err
 		}
 		next := base.With(change)
-		if *prune || offline && !flags.Changed("prune") && isRevision(base, change) {
+		revision := offline && (*prune || !flags.Changed("prune")) && isRevision(base, change)
+		if revision && isDump(base) == isDump(change) {
+			next.Pods, next.Templates = change.Pods, change.Templates
+		}
+		if *prune || revision {
 			if deleted := pruneMissing(next, change, offline); len(deleted) > 0 {
 				fmt.Fprintf(env.ErrOut, "Counted as deleted: %s\n", printable.Some(deleted, 10))
 			}
@@ -90,18 +97,26 @@ The exit status is 0 if no connection changes, 1 if one does, and 2 on an error.
 	return cmd
 }
 
-// isRevision reports whether a change restates the base as a whole.
+// isRevision reports whether a change restates the base as a whole. A revision
+// can drop a workload, but manifests that lack one of a dump's say nothing of it.
 func isRevision(base, change *inventory.Inventory) bool {
-	restated := map[inventory.WorkloadKey]bool{}
-	for key := range change.WorkloadKeys() {
-		restated[key] = true
+	workloads := sets.New(slices.Collect(base.WorkloadKeys())...)
+	restated := workloads.Intersection(sets.New(slices.Collect(change.WorkloadKeys())...)).Len()
+	if restated == workloads.Len() {
+		return restated > 0
 	}
-	for key := range base.WorkloadKeys() {
-		if !restated[key] {
-			return false
+	policies := sets.KeySet(base.Policies).Intersection(sets.KeySet(change.Policies)).Len()
+	return 2*restated > workloads.Len() && 2*policies >= len(base.Policies) && isDump(base) == isDump(change)
+}
+
+// isDump reports whether some objects include a running pod.
+func isDump(inv *inventory.Inventory) bool {
+	for _, pod := range inv.Pods {
+		if len(podinfo.Addresses(pod)) > 0 {
+			return true
 		}
 	}
-	return len(restated) > 0
+	return false
 }
 
 // pruneMissing deletes the policies that a change lacks, and names them.

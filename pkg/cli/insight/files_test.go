@@ -71,8 +71,10 @@ data: {twice: a, twice: b}
 	write(t, dir, "kustomization.yaml", "resources: [a.json]")
 	write(t, dir, "a.json", objects[0])
 	write(t, dir, "deeper/rest.yml", strings.Join(objects[1:], "\n"))
-	if got := answers(t, "", "-R -f "+dir); got != expected {
-		t.Errorf("a folder gave\n%s", got)
+	for _, source := range []string{"-R -f " + dir, "-f " + dir + "/*.json -f " + dir + "/*/*.yml"} {
+		if got := answers(t, "", source); got != expected {
+			t.Errorf("%s gave\n%s", source, got)
+		}
 	}
 }
 
@@ -90,6 +92,7 @@ func TestMistakesNameTheFileAndTheField(t *testing.T) {
 		`unknown field "spec.ingress[0].ports"`:  clusterPolicy("p", "tier: Admin, subject: {namespaces: {}}, ingress: [{action: Deny, ports: []}]"),
 		`the action "Allow" is unknown`:          clusterPolicy("p", "tier: Admin, subject: {namespaces: {}}, ingress: [{action: Allow}]"),
 		`Networkpolicy "p": apiVersion`:          strings.Replace(policy("p", ""), "NetworkPolicy", "Networkpolicy", 1),
+		"want kind ClusterNetworkPolicy":         strings.Replace(clusterPolicy("p", ""), "NetworkPolicy", "NetworkPolcy", 1),
 		`apiVersion "extensions/v1beta1" has no`: strings.Replace(policy("p", ""), "networking.k8s.io/v1", "extensions/v1beta1", 1),
 		`items[0]: NetworkPolicy "p"`:            `{"apiVersion": "v1", "kind": "List", "items": [{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "p"}, "x": 1}]}`,
 		"needs a kind and an apiVersion":         "replicas: 3",

@@ -49,10 +49,15 @@ func TestThePageInABrowser(t *testing.T) {
 		strings.Replace(policy(quote(oddName), "ingress: [{}]"), "shop", "odd", 1)
 	dir := t.TempDir()
 	write(t, dir, "matrix.html", run(t, 0, objects, "matrix -o html -f -"))
-	// Root cannot have Chromium's sandbox. No name resolves, so the page can have no help from outside.
-	browser := exec.CommandContext(t.Context(), "chromium", "--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking",
+	// No name resolves, so the page can have no help from outside.
+	browser := exec.CommandContext(t.Context(), "chromium", "--headless", "--disable-gpu", "--disable-quic", "--no-first-run",
+		"--disable-background-networking", "--disable-component-update", "--disable-sync",
 		"--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--allow-file-access-from-files", "--user-data-dir="+dir+"/profile",
 		"--dump-dom", "file://"+write(t, dir, "driver.html", driver))
+	// Root cannot have Chromium's sandbox.
+	if os.Geteuid() == 0 {
+		browser.Args = slices.Insert(browser.Args, 1, "--no-sandbox")
+	}
 	browser.Env = append(os.Environ(), "HOME="+dir)
 	dom, err := browser.Output()
 	if err != nil {

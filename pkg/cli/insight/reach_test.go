@@ -2,6 +2,7 @@ package insight
 
 import (
 	"encoding/json"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -22,6 +23,10 @@ func TestDiff(t *testing.T) {
 	base := read(t, shop)
 	documents := strings.Split(base, "---\n")
 	withoutLastPolicy := strings.Join(documents[:len(documents)-1], "---\n")
+	// It also lacks the policy that lets db admit api.
+	withoutBackup := strings.Join(slices.DeleteFunc(slices.Clone(documents), func(document string) bool {
+		return strings.Contains(document, "name: backup") || strings.Contains(document, "api, backup")
+	}), "---\n")
 	deployment := func(name, labels string) string {
 		return "---\n{apiVersion: apps/v1, kind: Deployment, metadata: {namespace: shop, name: " + name + "}, spec: {template: {metadata: {labels: {" + labels + "}}}}}\n"
 	}
@@ -35,19 +40,20 @@ func TestDiff(t *testing.T) {
 		status             int
 		want               []string
 	}{
-		"the same":       {base, base, "", 0, []string{"No connection opens or closes."}},
-		"one policy":     {base, open, "", 1, []string{"opens outside shop/db TCP/22 ingress: NetworkPolicy shop/open ingress[0]", "!deleted"}},
-		"only closings":  {base, open, "--fail-on closed", 0, []string{"closes 0 connections and opens 7."}},
-		"a revision":     {base, withoutLastPolicy, "", 1, []string{"closes shop/backup shop/db TCP/5432*", "Counted as deleted: NetworkPolicy shop/backup"}},
-		"told to keep":   {base, withoutLastPolicy, "--prune=false", 0, nil},
-		"told to prune":  {base, open, "--prune", 1, []string{"Counted as deleted: ClusterNetworkPolicy platform"}},
-		"audit":          {base, audited(open), "", 0, nil},
-		"audit enforced": {base, audited(open), "--enforce-audit", 1, []string{"opens outside shop/db TCP/22"}},
-		"new workload":   {base, deployment("worker", "app: api"), "", 1, []string{"opens shop/worker shop/db TCP/5432 new workload"}},
-		"relabelled":     {running, deployment("api", "app: rest"), "", 1, []string{"closes shop/api shop/db all ingress: no rule allows it"}},
-		"a rollout":      {running, dump(pod("shop", "api-def-1", "app: api", "10.244.1.7")), "", 0, nil},
-		"JSON":           {base, open, "-o json --by namespace", 1, []string{`"closed": [` + "\n ]", `{"from":"edge","to":["shop"],"ports":"TCP/22","partial":true,"reason":`}},
-		"no workloads":   {open, open, "", 2, []string{"no pod or workload"}},
+		"the same":          {base, base, "", 0, []string{"No connection opens or closes."}},
+		"one policy":        {base, open, "", 1, []string{"opens outside shop/db TCP/22 ingress: NetworkPolicy shop/open ingress[0]", "!deleted"}},
+		"only closings":     {base, open, "--fail-on closed", 0, []string{"closes 0 connections and opens 7."}},
+		"a revision":        {base, withoutLastPolicy, "", 1, []string{"closes shop/backup shop/db TCP/5432*", "Counted as deleted: NetworkPolicy shop/backup"}},
+		"one workload less": {base, withoutBackup, "", 1, []string{"closes shop/api shop/db TCP/5432 ingress: no rule", "shop/backup shop/db TCP/5432* the workload is gone", "and opens 0."}},
+		"told to keep":      {base, withoutLastPolicy, "--prune=false", 0, nil},
+		"told to prune":     {base, open, "--prune", 1, []string{"Counted as deleted: ClusterNetworkPolicy platform"}},
+		"audit":             {base, audited(open), "", 0, nil},
+		"audit enforced":    {base, audited(open), "--enforce-audit", 1, []string{"opens outside shop/db TCP/22"}},
+		"new workload":      {base, deployment("worker", "app: api"), "", 1, []string{"opens shop/worker shop/db TCP/5432 new workload"}},
+		"relabelled":        {running, deployment("api", "app: rest"), "", 1, []string{"closes shop/api shop/db all ingress: no rule allows it"}},
+		"a rollout":         {running, dump(pod("shop", "api-def-1", "app: api", "10.244.1.7")), "", 0, nil},
+		"JSON":              {base, open, "-o json --by namespace", 1, []string{`"closed": [` + "\n ]", `{"from":"edge","to":["shop"],"ports":"TCP/22","partial":true,"reason":`}},
+		"no workloads":      {open, open, "", 2, []string{"no pod or workload"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			want(t, run(t, c.status, c.change, "diff -f - --base "+write(t, t.TempDir(), "base.yaml", c.base)+" "+c.args), c.want...)

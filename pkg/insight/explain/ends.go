@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -49,7 +50,10 @@ func ofPods(name string, pods []*model.Pod) *target {
 	return t
 }
 
-// find reads an address, or [NAMESPACE/][KIND/]NAME.
+// serviceHost matches the names that DNS has for a Service in another namespace.
+var serviceHost = regexp.MustCompile(`^([^./]+)\.([^./]+)(\.svc(\..*)?)?$`)
+
+// find reads an address, [NAMESPACE/][KIND/]NAME, or a Service's name in DNS.
 func (e *explainer) find(text string) (*target, error) {
 	if addr, ok := podinfo.ParseAddr(text); ok {
 		t := &target{name: addr.String(), backends: []model.Backend{{Addr: addr}}, single: true, only: []netip.Addr{addr}}
@@ -96,6 +100,9 @@ func (e *explainer) find(text string) (*target, error) {
 	case service != nil && is("Service"):
 		return e.ofService(service), nil
 	}
+	if host := serviceHost.FindStringSubmatch(text); host != nil && (host[3] != "" || e.Services[types.NamespacedName{Namespace: host[2], Name: host[1]}] != nil) {
+		return e.find(host[2] + "/svc/" + host[1])
+	}
 	return nil, e.notFound(namespace, kind, name)
 }
 
@@ -120,7 +127,9 @@ func (e *explainer) notFound(namespace, kind, name string) error {
 	message := fmt.Sprintf("there is no %s %q in the namespace %q", what, name, namespace)
 	var elsewhere, beside []string
 	for _, w := range e.Workloads {
-		if w.Name == name {
+		if w.Name == name && kind != "" {
+			elsewhere = append(elsewhere, w.LongName())
+		} else if w.Name == name {
 			elsewhere = append(elsewhere, w.String())
 		} else if w.Namespace == namespace {
 			beside = append(beside, printable.Text(w.Name))

@@ -25,7 +25,7 @@ const MaxFileBytes = 4 << 30
 
 // Files says what to read.
 type Files struct {
-	// Paths are files, folders, or "-" for Stdin. Later objects replace earlier ones.
+	// Paths are files, folders, patterns of files, or "-" for Stdin. Later objects replace earlier ones.
 	Paths     []string
 	Recursive bool
 	Stdin     io.Reader
@@ -63,7 +63,12 @@ func Title(path string) string {
 }
 
 func (f Files) expand(root string) (paths []string, err error) {
-	if info, err := os.Stat(root); root == "-" || err != nil || !info.IsDir() {
+	info, err := os.Stat(root)
+	// As kubectl does, for the shells that leave a pattern alone.
+	if matches, _ := filepath.Glob(root); err != nil && len(matches) > 0 {
+		return matches, nil
+	}
+	if root == "-" || err != nil || !info.IsDir() {
 		return []string{root}, nil
 	}
 	// Unlike filepath.WalkDir, this follows a root that is a link.

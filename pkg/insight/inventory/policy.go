@@ -53,7 +53,7 @@ func (d *decoder) addPolicy(doc *document, key types.NamespacedName, data []byte
 	case gvk.Group == networkingv1.GroupName && strings.HasPrefix(strings.ToLower(gvk.Kind), "net"),
 		strings.EqualFold(gvk.Kind, translate.KindNetworkPolicy) && (!strings.Contains(gvk.Group, ".") || strings.Contains(gvk.Group, "k8")):
 		return fmt.Errorf("apiVersion %q has no such kind: want kind NetworkPolicy of %s", doc.APIVersion, networkingv1.SchemeGroupVersion)
-	case strings.EqualFold(gvk.Kind, translate.KindClusterNetworkPolicy) && (gvk.Group == policyv1beta1.GroupName || gvk.Group == networkingv1.GroupName):
+	case strings.HasPrefix(strings.ToLower(gvk.Kind), "clusternet") && strings.Contains(gvk.Group, "k8"):
 		return fmt.Errorf("apiVersion %q has no such kind: want kind ClusterNetworkPolicy of %s", doc.APIVersion, policyv1beta1.GroupVersion)
 	case strings.HasSuffix(gvk.Kind, translate.KindNetworkPolicy):
 		d.Foreign = append(d.Foreign, printable.Text(gvk.GroupKind().String()+" "+key.Name))
