@@ -27,7 +27,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [networking.k8s.aws]
     resources: [policyendpoints]
-    verbs: [list, watch, create, update, delete]
+    verbs: [get, list, watch, create, update, delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]

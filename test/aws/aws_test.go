@@ -43,7 +43,7 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	flag.Func("controller", "a program to run in the place of picket-controller, for TestCyclonus", func(program string) error {
+	flag.Func("controller", "a program to run in the place of picket-controller, for TestCyclonus and TestSwap", func(program string) error {
 		// AWS's leaves the objects of a deleted policy to the garbage collector.
 		shared.Options.Controller.Binary, shared.Options.ControllerManager = program, true
 		return nil
@@ -214,6 +214,45 @@ spec:
 	exit, cancel := context.WithTimeout(ctx, lab.Timeout)
 	defer cancel()
 	s.Must(controller.Wait(exit))
+}
+
+// TestSwap passes the lease to Picket's controller and back, under traffic.
+func TestSwap(t *testing.T) {
+	s := shared.Scene(t)
+	s.Namespace("shop", "team=shop")
+	s.Namespace("other", "")
+	s.Pod(1, "shop/web", "app=web")
+	s.Pod(2, "shop/db", "app=db")
+	s.Pod(3, "other/guest", "app=web")
+	allowed := stage.Flows{"web db TCP/5432 IPv4", "guest web TCP/80 IPv4", "web 198.51.100.1 UDP/53"}
+	denied := stage.Flows{"web db TCP/80 IPv4", "guest db TCP/5432 IPv4", "db web TCP/80 IPv4", "web 198.51.100.200 UDP/53"}
+	s.ExpectOpen(allowed, denied)
+
+	s.StopController()
+	start := func(program string) *lab.Daemon {
+		controller, err := s.Lab.StartController(lab.DaemonOptions{Binary: program, Flags: []string{
+			"--format=aws", "--enable-configmap-check=false", "--metrics-bind-addr=0", "--health-probe-bind-addr=0",
+			"--leader-elect=true", "--leader-election-id=swap", "--leader-election-namespace=kube-system",
+			"--max-concurrent-reconciles=1",
+		}})
+		s.Must(err)
+		t.Cleanup(controller.Kill)
+		return controller
+	}
+	leader := start(shared.Options.Controller.Binary)
+	s.Policy("shop/closed", "policyTypes: [Ingress, Egress]")
+	s.Policy("shop/db", "podSelector: {matchLabels: {app: db}}, ingress: [{from: [{namespaceSelector: {matchLabels: {team: shop}}}], ports: [{port: 5432}]}]")
+	s.Policy("shop/web", "podSelector: {matchLabels: {app: web}}, ingress: [{ports: [{port: 80}]}], "+
+		"egress: [{to: [{podSelector: {}}, {ipBlock: {cidr: 198.51.100.0/24, except: [198.51.100.128/25]}}]}]")
+	s.Expect(allowed, denied)
+	s.Throughout(s.Verdicts(allowed, denied), func() {
+		for _, program := range []string{"", shared.Options.Controller.Binary} {
+			next := start(program)
+			s.Must(leader.Stop(t.Context()))
+			leader = next
+			s.Settle()
+		}
+	})
 }
 
 func TestMigrationToPicketsFormatAndBack(t *testing.T) {

@@ -15,6 +15,7 @@ import (
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	discoveryclient "k8s.io/client-go/kubernetes/typed/discovery/v1"
 	networkingclient "k8s.io/client-go/kubernetes/typed/networking/v1"
+	"k8s.io/client-go/metadata"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/record"
 	"k8s.io/klog/v2"
@@ -40,6 +41,7 @@ const (
 // Clients has a client for each API group. The built-in ones speak protobuf.
 type Clients struct {
 	Core, Discovery, Networking, Policy, Picket, AWS rest.Interface
+	Metadata                                         metadata.Interface
 
 	events record.EventRecorder
 }
@@ -54,14 +56,15 @@ func New(config *rest.Config) (*Clients, error) {
 	policy, policyErr := policyclient.NewForConfig(config)
 	picket, picketErr := picketclient.NewForConfig(config)
 	aws, awsErr := awsclient.NewForConfig(config)
-	if err := errors.Join(coreErr, discoveryErr, networkingErr, policyErr, picketErr, awsErr); err != nil {
+	metadata, metadataErr := metadata.NewForConfig(config)
+	if err := errors.Join(metadataErr, coreErr, discoveryErr, networkingErr, policyErr, picketErr, awsErr); err != nil {
 		return nil, err
 	}
 	broadcaster := record.NewBroadcaster()
 	broadcaster.StartRecordingToSink(&corev1client.EventSinkImpl{Interface: core.Events("")})
 	return &Clients{
 		Core: core.RESTClient(), Discovery: discovery.RESTClient(), Networking: networking.RESTClient(),
-		Policy: policy.RESTClient(), Picket: picket.RESTClient(), AWS: aws.RESTClient(),
+		Policy: policy.RESTClient(), Picket: picket.RESTClient(), AWS: aws.RESTClient(), Metadata: metadata,
 		events: broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "picket-controller"}),
 	}, nil
 }

@@ -55,6 +55,8 @@ type Controller struct {
 	policies workqueue.TypedRateLimitingInterface[plan.Key]
 	// finalized holds the NetworkPolicies that have AWS's finalizer.
 	finalized workqueue.TypedRateLimitingInterface[types.NamespacedName]
+	// unread holds the PolicyEndpoints that somebody else has written.
+	unread workqueue.TypedRateLimitingInterface[types.NamespacedName]
 
 	// hub guards all that follows.
 	hub      *feed.Hub
@@ -64,6 +66,8 @@ type Controller struct {
 	awaited []*feed.Feed
 	// holders has the index of AWS's finalizer in each of those policies.
 	holders map[types.NamespacedName]int
+	// reading is the PolicyEndpoint that is being fetched.
+	reading types.NamespacedName
 }
 
 func newQueue[T comparable](name string) workqueue.TypedRateLimitingInterface[T] {
@@ -75,7 +79,7 @@ func newQueue[T comparable](name string) workqueue.TypedRateLimitingInterface[T]
 func New(config *rest.Config, options Options) (*Controller, error) {
 	c := &Controller{
 		options: options, policies: newQueue[plan.Key]("policies"), finalized: newQueue[types.NamespacedName]("finalizers"),
-		hub: feed.NewHub(), resolver: resolve.New(), holders: map[types.NamespacedName]int{},
+		unread: newQueue[types.NamespacedName]("reads"), hub: feed.NewHub(), resolver: resolve.New(), holders: map[types.NamespacedName]int{},
 	}
 	c.planner = plan.New(c.resolver, plan.Options{ChunkSize: options.ChunkSize, BatchPeriod: options.BatchPeriod})
 	var clientsErr, electionErr error
@@ -140,7 +144,8 @@ func (c *Controller) awaitSwitch(ctx context.Context, stop func()) {
 }
 
 func (c *Controller) lead(ctx context.Context) error {
-	if c.follow(ctx, c.feeds()...); ctx.Err() != nil {
+	c.follow(ctx, c.sourceFeeds()...)
+	if c.followObjects(ctx); ctx.Err() != nil {
 		return nil
 	}
 	klog.InfoS("Leading", "format", "aws")
@@ -151,10 +156,12 @@ func (c *Controller) lead(ctx context.Context) error {
 	defer workers.Wait()
 	defer c.policies.ShutDown()
 	defer c.finalized.ShutDown()
+	defer c.unread.ShutDown()
 	for range c.options.Writers {
 		workers.Go(func() { work(ctx, c.policies, c.sync) })
 	}
 	workers.Go(func() { work(ctx, c.finalized, c.release) })
+	workers.Go(func() { work(ctx, c.unread, c.read) })
 
 	for timer := time.NewTimer(0); c.hub.Await(ctx, timer); {
 		c.hub.Lock()

@@ -25,7 +25,7 @@ import (
 
 const networkPolicies = "networkpolicies"
 
-func (c *Controller) feeds() []*feed.Feed {
+func (c *Controller) sourceFeeds() []*feed.Feed {
 	clients, scope, only := c.clients, c.options.Namespace, ""
 	if scope != "" {
 		only = "metadata.name=" + scope
@@ -42,13 +42,6 @@ func (c *Controller) feeds() []*feed.Feed {
 		feed.New(c.hub, feed.From(clients.Core, "services", scope, ""), plan.TrimService, feed.ByKey(c.planner.SetService)),
 		feed.New(c.hub, feed.From(clients.Discovery, "endpointslices", scope, ""), plan.TrimSlice,
 			feed.ByKey(func(key types.NamespacedName, slice *plan.Slice) { c.planner.SetSlice(time.Now(), key, slice) })),
-		feed.New(c.hub, feed.From(clients.AWS, awsv1alpha1.Plural, scope, ""), plan.Trim, feed.Handler[*plan.Chunk]{
-			Put:    func(_ types.NamespacedName, chunk *plan.Chunk) { c.planner.Observe(chunk) },
-			Delete: c.planner.ObserveDeletion,
-			Replace: func(_ []types.NamespacedName, chunks []*plan.Chunk, version string) {
-				c.planner.Relist(chunks, version)
-			},
-		}),
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	awsv1alpha1 "picket.dev/picket/pkg/apis/aws/v1alpha1"
@@ -23,6 +24,8 @@ const (
 	fromPeers = "ingress: [{from: " + peers + "}]"
 	httpPort  = "ports: [{port: http}]"
 )
+
+var keyOfP = plan.Key{Kind: translate.KindNetworkPolicy, Namespace: "ns", Name: "p"}
 
 func serving(name string, port int) string {
 	return fmt.Sprintf("containers: [{ports: [{name: %s, containerPort: %d}]}]", name, port)
@@ -71,10 +74,22 @@ func TestPods(t *testing.T) {
 			})
 			r.service("s", `10.96.0.1, "fd96::1"`, portMap{80: 80}, "10.0.0.1", "fd00::1")
 			r.policy("p", toPeers(""))
-			r.expect("me me >10.0.0.1 >10.96.0.1,TCP/80 >fd00::1 >fd96::1,TCP/80")
+			r.expect("me me >10.0.0.1 >10.96.0.1 >fd00::1 >fd96::1")
 			if targets := r.objects()[0].Spec.PodSelectorEndpoints; targets[0].HostIP != "192.0.2.1" || targets[1].HostIP != "fd01::1" {
 				r.Errorf("the targets are %v", targets)
 			}
+		},
+		"selecting some of those that AWS's agent cannot tell apart is reported": func(r *rig) {
+			r.pod("db-0", "10.0.0.2", "app: x", "")
+			r.pod("db-1", "10.0.0.3", "app: x", "")
+			r.pod("db-2", "", "", "")
+			r.policy("p", "podSelector: {matchLabels: {app: x}}")
+			if r.expect("db-0 db-1"); len(r.lost) > 0 {
+				r.Errorf("the losses are %q", r.lost)
+			}
+			r.pod("db-2", "10.0.0.4", "", "")
+			r.expectWrites()
+			r.expectLost("only some of the pods named db-*")
 		},
 		"a change waits only if it follows a write closely": func(r *rig) {
 			r.policy("p", fromPeers)
@@ -82,8 +97,7 @@ func TestPods(t *testing.T) {
 			for i, test := range []struct{ after, wait time.Duration }{{time.Minute, 0}, {time.Second / 4, 3 * time.Second / 4}} {
 				r.now = r.now.Add(test.after)
 				r.pod(fmt.Sprint("p", i), fmt.Sprint("10.0.1.", i), "peer: x", "")
-				key := plan.Key{Kind: translate.KindNetworkPolicy, Namespace: "ns", Name: "p"}
-				if wait, due := r.planner.Due(r.now)[key]; !due || wait != test.wait {
+				if wait, due := r.planner.Due(r.now)[keyOfP]; !due || wait != test.wait {
 					r.Errorf("%v after a write, the wait is %v", test.after, wait)
 				}
 				r.policy("p", fmt.Sprintf("ingress: [{from: %s, ports: [{port: %d}]}]", peers, 80+i))
@@ -114,14 +128,14 @@ func TestServices(t *testing.T) {
 			r.policy("p", "egress: [{to: [{podSelector: {}}]}]")
 			r.expect("me >10.0.0.1")
 			r.policy("p", "egress: [{to: [{ipBlock: {cidr: 198.51.100.0/24}}]}]")
-			r.expect("me >10.96.0.1,TCP/80 >198.51.100.0/24")
+			r.expect("me >10.96.0.1 >198.51.100.0/24")
 		},
 		"its backends count, whatever labels it selects them by": func(r *rig) {
 			r.policy("p", toPeers(""))
 			r.pod("b", "10.0.0.2", "peer: x, app: web", "")
 			r.expect("me >10.0.0.2")
 			r.service("s", "10.96.0.1", portMap{80: 80}, "10.0.0.2")
-			r.expect("me >10.0.0.2 >10.96.0.1,TCP/80")
+			r.expect("me >10.0.0.2 >10.96.0.1")
 		},
 		"all of its ports that lead to an allowed one are open": func(r *rig) {
 			r.pod("b", "10.0.0.2", "peer: x", "")
@@ -134,10 +148,30 @@ func TestServices(t *testing.T) {
 			r.pod("b", "10.0.0.3", "peer: x", "")
 			r.service("s", "10.96.0.1", portMap{80: 80}, "10.0.0.2", "10.0.0.3")
 			r.policy("p", toPeers(""))
-			r.expect("me >10.0.0.2 >10.0.0.3 >10.96.0.1,TCP/80")
+			r.expect("me >10.0.0.2 >10.0.0.3 >10.96.0.1")
 			r.pod("b", "10.0.0.3", "", "")
 			r.expect("me >10.0.0.2")
 			r.expectLost("Service ns/s")
+		},
+		"a forbidden backend closes it without waiting for a batch": func(r *rig) {
+			r.pod("a", "10.0.0.2", "peer: x", "")
+			r.pod("b", "10.0.0.3", "", "")
+			r.service("s", "10.96.0.1", portMap{80: 80}, "10.0.0.2")
+			r.policy("p", toPeers(""))
+			r.expect("me >10.0.0.2 >10.96.0.1")
+			r.service("s", "10.96.0.1", portMap{80: 80}, "10.0.0.2", "10.0.0.3")
+			if wait, due := r.planner.Due(r.now)[keyOfP]; !due || wait != 0 {
+				r.Errorf("it is due: %v, in %v", due, wait)
+			}
+			r.restart()
+			r.expect("me >10.0.0.2")
+		},
+		"it is open on all ports only if all of its backends are": func(r *rig) {
+			r.pod("a", "10.0.0.2", "peer: x", "")
+			r.pod("b", "10.0.0.3", "", "")
+			r.service("s", "10.96.0.1", portMap{80: 80, 81: 81}, "10.0.0.2", "10.0.0.3")
+			r.policy("p", "egress: [{to: "+peers+"}, {to: [{podSelector: {matchLabels: {name: b}}}], ports: [{port: 80}]}]")
+			r.expect("me >10.0.0.2 >10.0.0.3,TCP/80 >10.96.0.1,TCP/80")
 		},
 		"a rollout does not close it, in whatever order the watches report": func(r *rig) {
 			r.pod("a", "10.0.0.2", "peer: x", "")
@@ -147,7 +181,7 @@ func TestServices(t *testing.T) {
 			r.sync()
 			r.remove(old)
 			r.service("s", "10.96.0.1", portMap{80: 80}, "10.0.0.2", "10.0.0.3", "10.0.0.4")
-			r.expect("me >10.0.0.2 >10.96.0.1,TCP/80")
+			r.expect("me >10.0.0.2 >10.96.0.1")
 			r.now = r.planner.Wake() // no pod has turned up
 			r.expect("me >10.0.0.2")
 		},
@@ -279,6 +313,30 @@ func TestObjects(t *testing.T) {
 			edited.OwnerReferences, edited.Spec.Ingress = nil, []awsv1alpha1.Entry{{CIDR: "0.0.0.0/0"}, {CIDR: "junk"}}
 			r.store(publish.Update, edited)
 			r.expect("me")
+		},
+		"only a version that is no echo is fetched": func(r *rig) {
+			r.policy("p", "")
+			write, name, fetches := r.planner.Plan(r.now, keyOfP).Writes[0], types.NamespacedName{Namespace: "ns", Name: "p-0"}, 0
+			see := func(version string) { r.planner.ObserveVersion(name, version, func() { fetches++ }) }
+			r.planner.Begin(write)
+			r.store(publish.Create, write.Object())
+			see("1")
+			r.planner.Done(write, "1", nil)
+			if see("1"); fetches != 0 {
+				r.Errorf("an echo was fetched")
+			}
+			if see("2"); fetches != 1 {
+				r.Errorf("an edit was fetched %d times", fetches)
+			}
+		},
+		"one that a new list lacks is made again": func(r *rig) {
+			r.policy("p", "")
+			r.sync()
+			r.planner.Relist(nil, "0") // older than the write
+			r.expectWrites()
+			clear(r.stored)
+			r.planner.Relist(nil, "1000")
+			r.expectWrites("create p-0")
 		},
 		"another kind's with the same name are neither touched nor joined": func(r *rig) {
 			r.policy("p", "")

@@ -40,6 +40,7 @@ type Planner struct {
 	policies map[Key]*policy
 	sets     map[v1alpha1.SetID]*podSet
 	pods     map[*resolve.Pod]podState
+	siblings map[types.NamespacedName]*siblings
 	services
 	store
 	// changed holds the policies whose objects may be out of date, and whether
@@ -51,6 +52,8 @@ type Planner struct {
 type podSet struct {
 	members sets.Set[*resolve.Pod]
 	users   sets.Set[*policy]
+	// splits are the stems of which it has some pods and not others.
+	splits sets.Set[types.NamespacedName]
 }
 
 // podState is a pod as the planner last saw it.
@@ -66,6 +69,7 @@ func New(resolver *resolve.Resolver, options Options) *Planner {
 	return &Planner{
 		resolver: resolver, options: options, services: newServices(), store: newStore(),
 		policies: map[Key]*policy{}, sets: map[v1alpha1.SetID]*podSet{}, pods: map[*resolve.Pod]podState{}, changed: map[Key]bool{},
+		siblings: map[types.NamespacedName]*siblings{},
 	}
 }
 
@@ -125,7 +129,7 @@ func (p *Planner) followPolicies() (fresh []*policy) {
 			p.resolver.Hold(next.held)
 			for _, selection := range next.selections() {
 				if p.sets[selection.Set] == nil {
-					p.sets[selection.Set] = &podSet{sets.New[*resolve.Pod](), sets.New[*policy]()}
+					p.sets[selection.Set] = &podSet{sets.New[*resolve.Pod](), sets.New[*policy](), sets.New[types.NamespacedName]()}
 				}
 				p.sets[selection.Set].users.Insert(next)
 			}
@@ -158,6 +162,7 @@ func (p *Planner) followPod(pod *resolve.Pod, factsChanged bool) {
 	if !factsChanged && slices.Equal(before.sets, after.sets) {
 		return
 	}
+	p.countSibling(pod, before, after)
 	for _, id := range slices.Concat(before.sets, after.sets) {
 		set := p.sets[id]
 		if set == nil {

@@ -85,6 +85,9 @@ func (p *Planner) render(policy *policy) (groups map[string]*group, lost []strin
 	for pod := range p.sets[policy.subject].members {
 		main.addTarget(pod)
 	}
+	for name := range p.sets[policy.subject].splits {
+		lost = append(lost, fmt.Sprintf("it selects only some of the pods named %s-*, and AWS's agent gives those on one node the same rules", name.Name))
+	}
 	groups = map[string]*group{p.parentName(policy.key): main}
 	lost = slices.Concat(lost, p.renderIngress(policy, main, groups), p.renderEgress(policy, main))
 
@@ -166,8 +169,7 @@ func (p *Planner) declaredPorts(policy *policy) (declared map[*resolve.Pod][]v1a
 	intersect := func(a, b []v1alpha1.NamedPort) []v1alpha1.NamedPort {
 		return slices.DeleteFunc(slices.Clone(a), func(port v1alpha1.NamedPort) bool { return !slices.Contains(b, port) })
 	}
-	// AWS's agent gives one set of rules to all pods whose names differ only
-	// after the last dash. They get the ports that they agree on.
+	// Pods that share a stem get the ports that they agree on.
 	families := map[string][]v1alpha1.NamedPort{}
 	targets := p.sets[policy.subject].members
 	for pod := range targets {
@@ -190,14 +192,6 @@ func (p *Planner) declaredPorts(policy *policy) (declared map[*resolve.Pod][]v1a
 		common = intersect(common, own)
 	}
 	return declared, common, lost
-}
-
-// stem is a name up to its last dash.
-func stem(name string) string {
-	if at := strings.LastIndexByte(name, '-'); at >= 0 {
-		return name[:at]
-	}
-	return name
 }
 
 func (p *Planner) renderEgress(policy *policy, main *group) (lost []string) {

@@ -256,14 +256,19 @@ func (p *Planner) judge(policy *policy, s *service) {
 				open = open.with(onePort(port.Protocol, port.Port))
 			}
 		}
+		if len(open) > 0 && p.allowsWholly(policy, s, addr) {
+			open = allTraffic // as AWS's controller writes it, and with no port to count against a limit
+		}
 		if len(open) > 0 {
 			now.entries = append(now.entries, entry{host(addr), open})
 		}
 	}
-	if before := policy.services[s]; before.partial == now.partial && slices.EqualFunc(before.entries, now.entries, entry.equal) {
+	before := policy.services[s]
+	if before.partial == now.partial && slices.EqualFunc(before.entries, now.entries, entry.equal) {
 		return
 	}
-	p.touch(policy.key, false)
+	// Until it is written, the ClusterIP leads to a backend that the policy forbids.
+	p.touch(policy.key, now.partial && len(before.entries) > 0)
 	if len(now.entries) == 0 && !now.partial {
 		delete(policy.services, s)
 		s.users.Delete(policy)
@@ -295,6 +300,18 @@ func (p *Planner) judgeBackends(policy *policy, s *service, clusterIP netip.Addr
 		}
 	}
 	return allowed, denied
+}
+
+// allowsWholly reports whether a policy allows all traffic to all of a ClusterIP's backends.
+func (p *Planner) allowsWholly(policy *policy, s *service, clusterIP netip.Addr) bool {
+	for _, slice := range s.slices {
+		for _, addr := range slice.addrs {
+			if _, excused := p.excused[addr]; !excused && addr.Is4() == clusterIP.Is4() && !p.allows(policy, addr, v1alpha1.NamedPort{}) {
+				return false
+			}
+		}
+	}
+	return true
 }
 
 // allows reports whether a policy's egress rules let a connection go to a port of an address.

@@ -7,6 +7,7 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	awsv1alpha1 "picket.dev/picket/pkg/apis/aws/v1alpha1"
 	"picket.dev/picket/pkg/awsentry"
@@ -139,7 +140,7 @@ func (s *store) set(name types.NamespacedName, next *Chunk) {
 	}
 }
 
-// Observe takes an object that the watch shows as added or changed.
+// Observe takes an object that has been read.
 func (p *Planner) Observe(chunk *Chunk) { p.sight(chunk.name, chunk.version, chunk) }
 
 // ObserveDeletion takes a deletion that the watch shows.
@@ -147,15 +148,21 @@ func (p *Planner) ObserveDeletion(name types.NamespacedName, resourceVersion str
 	p.sight(name, publish.ParseVersion(resourceVersion), nil)
 }
 
-// Relist takes all of the objects as they were at a resourceVersion.
-func (p *Planner) Relist(chunks []*Chunk, resourceVersion string) {
-	listed := make(map[types.NamespacedName]bool, len(chunks))
-	for _, chunk := range chunks {
-		listed[chunk.name] = true
-		p.Observe(chunk)
+// ObserveVersion takes a change of which the watch shows only the version, and
+// calls fetch unless that is the echo of a write.
+func (p *Planner) ObserveVersion(name types.NamespacedName, resourceVersion string, fetch func()) {
+	if later, writing := p.writing[name]; writing {
+		p.writing[name] = append(later, func() { p.ObserveVersion(name, resourceVersion, fetch) })
+	} else if known := p.chunks[name]; known == nil || known.version < publish.ParseVersion(resourceVersion) {
+		fetch()
 	}
+}
+
+// Relist takes the names of all objects that there were at a resourceVersion.
+func (p *Planner) Relist(names []types.NamespacedName, resourceVersion string) {
+	listed := sets.New(names...)
 	for name := range p.chunks {
-		if !listed[name] {
+		if !listed.Has(name) {
 			p.ObserveDeletion(name, resourceVersion)
 		}
 	}
