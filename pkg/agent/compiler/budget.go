@@ -30,6 +30,9 @@ type load struct {
 	work int
 	// policies are those that can be cut, costliest first.
 	policies []*policy
+	// audited means that they are only the audited ones. Those go first, since
+	// a trial must not close anything.
+	audited bool
 	// cut counts those that have been.
 	cut int
 }
@@ -38,13 +41,15 @@ type load struct {
 func (c *Compiler) weigh(author string) *load {
 	c.image = table.NewImage(c.image, 0)
 	c.addGeneration(func(p *policy) bool { return p.author() == author })
-	costs := map[*policy]int{}
+	costs, audited := map[*policy]int{}, false
 	for _, r := range c.generation.rules[1:] {
 		if p := r.policy; r.cost > 0 && p.fault == nil && p.stage != stageHold && p.stage != stageIsolation {
 			costs[p] += r.cost
+			audited = audited || !c.enforces(p)
 		}
 	}
-	return &load{work: c.generation.work, policies: slices.SortedFunc(maps.Keys(costs), func(a, b *policy) int {
+	maps.DeleteFunc(costs, func(p *policy, _ int) bool { return audited && c.enforces(p) })
+	return &load{work: c.generation.work, audited: audited, policies: slices.SortedFunc(maps.Keys(costs), func(a, b *policy) int {
 		return cmp.Or(cmp.Compare(costs[b], costs[a]), comparePolicies(b, a))
 	})}
 }
@@ -79,7 +84,9 @@ func (c *Compiler) cutHeaviest(loads map[string]*load) error {
 		}
 	}
 	loads[author] = c.weigh(author)
-	loads[author].cut = heaviest.cut + count
+	if loads[author].audited == heaviest.audited {
+		loads[author].cut = heaviest.cut + count
+	}
 	for _, other := range loads {
 		for _, p := range other.policies {
 			p.heavy = p.heavy || other.work > c.options.Budget/16

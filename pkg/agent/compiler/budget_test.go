@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -112,4 +113,57 @@ func TestPeersThatArriveLaterCountAgainstTheBudget(t *testing.T) {
 			t.Fatalf("nothing was cut at a pressure of %v", n.Stats().Pressure)
 		}
 	}
+}
+
+// These peers match no pod, so they take time and no room.
+func TestMatchingNamespacesCountsAgainstTheBudget(t *testing.T) {
+	for name, set := range map[string]string{"whole namespaces": "", "sets": ", podSelector: {}, set: s"} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t, heap{}, Options{Budget: smallBudget})
+			var peers []string
+			for i := range 400 {
+				n.labels(fmt.Sprint("team-", i), "")
+				peers = append(peers, fmt.Sprintf("{namespaceSelector: {matchLabels: {k%d: v}}%s}", i, set))
+			}
+			n.policy("vault/modest", ingress("action: Accept, allPorts: true, pods: ["+peers[0]+"]"))
+			n.policy("shop/picky", ingress("action: Accept, allPorts: true, pods: ["+strings.Join(peers, ",")+"]"))
+			if n.commit(); n.faulty() != "shop/picky" {
+				t.Errorf("the faults are %v", n.Faults())
+			}
+		})
+	}
+}
+
+// A policy may repeat a name, and each of a pod's containers may give it a number.
+func TestRepeatedPortNamesDoNotMultiply(t *testing.T) {
+	const count = 1000
+	n := newKernelNode(t, Options{Budget: smallBudget})
+	web := localPod("shop", "web", "10.0.1.1")
+	for i := range int32(count) {
+		web.Ports = append(web.Ports, v1alpha1.NamedPort{Name: "http", Protocol: "TCP", Port: 2 + 2*i})
+	}
+	n.SetLocal("web", web)
+	n.policy("shop/named", ingress("action: Accept, allPeers: true, ports: ["+strings.Repeat("{name: http},", count)+"]"))
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	n.commit()
+	runtime.ReadMemStats(&after)
+	if spent := after.TotalAlloc - before.TotalAlloc; spent > 8<<20 {
+		t.Errorf("the commit allocated %d MiB", spent>>20)
+	}
+	n.allows("192.0.2.1 10.0.1.1 80")
+	n.denies("192.0.2.1 10.0.1.1 81")
+}
+
+func TestAnAuditedPolicyIsCutBeforeAnEnforcedOne(t *testing.T) {
+	n := newKernelNode(t, Options{Budget: smallBudget})
+	n.manyPorts("rail", v1alpha1.ActionDeny, 4000)
+	for i := range 3 {
+		n.policy(fmt.Sprint("trial-", i), "audit: true, egress: {rules: [{action: Deny, allPeers: true, ports: ["+
+			strings.Repeat("{protocol: UDP, first: 1, last: 1},", 2400)+"]}]}")
+	}
+	if n.commit(); n.faulty() != "trial-0 trial-1 trial-2" {
+		t.Errorf("the faults are %v", n.Faults())
+	}
+	n.allows("192.0.2.1 10.0.1.1 81")
 }

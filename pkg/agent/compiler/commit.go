@@ -225,7 +225,9 @@ func (c *Compiler) addGeneration(chosen func(*policy) bool) bool {
 		profiles = append(profiles, l.profiles()...)
 	}
 	g := newGeneration(c.image, profiles, chosen, c.options.Budget)
-	c.generation = g
+	if c.generation = g; !g.chargeTolls(g.tolled, len(c.namespaces)+len(c.locals)) {
+		return false
+	}
 	c.root.AnyRow, c.root.Blocks = g.row(g.anyPeer, nil), g.blocks(g.byBlock, nil)
 
 	type entry struct {
@@ -247,6 +249,9 @@ func (c *Compiler) addGeneration(chosen func(*policy) bool) bool {
 	}
 	g.eachConcerned(c.namespaces, func(n *namespace) {
 		matched := g.wholeNamespacePeers(n)
+		if !g.chargeTolls(matched, len(n.identities)) {
+			return
+		}
 		for _, id := range n.identities {
 			add(id.number, g.asPeer(id.traits, matched))
 		}

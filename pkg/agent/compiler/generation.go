@@ -25,6 +25,8 @@ type generation struct {
 	// scopes holds every pod peer's scope that is more than a name.
 	scopes map[string]scope
 	named  map[string]bool
+	// tolled are the peers that have a toll.
+	tolled []*peer
 
 	egressNames portNames
 
@@ -49,6 +51,9 @@ type peer struct {
 	number int
 	scope  scope
 	rules  []ruleID
+	// toll is the work of one match against a tenant's namespace selector.
+	// Administrators pay none: cutting their policies would close every pod.
+	toll int
 }
 
 func newGeneration(image *table.Image, profiles []*profile, chosen func(*policy) bool, budget int) *generation {
@@ -112,6 +117,9 @@ func (g *generation) activate(r activeRule, peers map[peerKey]*peer) {
 			shared = &peer{number: len(peers), scope: pods.scope}
 			peers[pods.key] = shared
 			g.index(pods.key, shared)
+			if pods.scope.selector != nil && r.policy.author() != administrators {
+				shared.toll, g.tolled = 1+len(pods.key.scope)/selectorBytesPerStep, append(g.tolled, shared)
+			}
 		}
 		shared.rules = append(shared.rules, id)
 	}
@@ -140,6 +148,15 @@ func (g *generation) overBudget() bool { return g.work > g.budget }
 func (g *generation) charge(id ruleID, work int) {
 	g.work += work
 	g.rules[id].cost += work
+}
+
+// chargeTolls pays in advance for some uses of each peer, and reports whether
+// the budget allows them.
+func (g *generation) chargeTolls(peers []*peer, uses int) bool {
+	for _, p := range peers {
+		g.charge(p.rules[0], p.toll*uses)
+	}
+	return !g.overBudget()
 }
 
 // eachConcerned visits the namespaces that may hold peers of the rules.

@@ -221,10 +221,13 @@ func (r *rule) parse(spec *v1alpha1.Rule) (err error) {
 		r.services = []interval{{0, table.ServiceEnd}}
 		return nil
 	}
+	named := map[portName]bool{}
 	for _, port := range spec.Ports {
 		switch base := table.ServiceOf(port.Protocol, 0); {
 		case port.Name != "":
-			r.names = append(r.names, portName{port.Name, port.Protocol})
+			if name := (portName{port.Name, port.Protocol}); !named[name] {
+				named[name], r.names = true, append(r.names, name)
+			}
 		case base == 0 || port.First < 0 || port.First > port.Last || port.Last > math.MaxUint16:
 			return fmt.Errorf("%q %d-%d is not a range of ports", port.Protocol, port.First, port.Last)
 		default:

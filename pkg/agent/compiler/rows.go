@@ -13,8 +13,12 @@ import (
 	"picket.dev/picket/pkg/apis/picket/v1alpha1"
 )
 
-// The price of what takes memory, in steps of the budget.
-const intervalCost = 16
+const (
+	// The price of what takes memory, in steps of the budget.
+	intervalCost = 16
+	// A long selector takes longer to match.
+	selectorBytesPerStep = 64
+)
 
 func rulesKey(rules []ruleID, ports []v1alpha1.NamedPort) []byte {
 	key := binary.AppendUvarint(make([]byte, 0, 8+2*len(rules)), uint64(len(rules)))
@@ -71,11 +75,11 @@ func (g *generation) portTable(rules []ruleID, ports []v1alpha1.NamedPort) table
 		var strokes []stroke
 		var bounds []table.Service
 		for _, id := range rules {
-			if g.overBudget() {
+			if g.charge(id, len(g.rules[id].names)*len(ports)); g.overBudget() {
 				return 0
 			}
 			intervals := g.rules[id].resolve(ports)
-			g.charge(id, len(g.rules[id].names)*len(ports)+len(intervals)*intervalCost)
+			g.charge(id, len(intervals)*intervalCost)
 			for _, in := range intervals {
 				strokes, bounds = append(strokes, stroke{in, id}), append(bounds, in.start, in.end)
 			}
