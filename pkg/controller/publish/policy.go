@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// MaxRecordBytes bounds a policy or a batch as JSON, safely below etcd's 1.5 MiB.
+	// MaxRecordBytes bounds a policy, a batch or a namespace's labels as JSON, safely below etcd's 1.5 MiB.
 	MaxRecordBytes = 1 << 20
 	// maxItemBytes bounds any one peer, port, label or value as JSON.
 	maxItemBytes = 512

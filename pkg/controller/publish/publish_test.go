@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -243,6 +244,37 @@ func TestAPolicyThatCannotBePublished(t *testing.T) {
 	}
 	if faulty := r.publisher.Stats().Faulty; faulty != 2 || len(r.outcomes) != 3 {
 		t.Errorf("%d policies are faulty, with %d outcomes", faulty, len(r.outcomes))
+	}
+}
+
+// The API server stores a Namespace whose record would be too large for it.
+func TestANamespaceWithTooManyLabelsHoldsUpNoOther(t *testing.T) {
+	objects := append(town(), namespace("hoard", "a"), pod("hoard", "old", "web", 900))
+	r := newRig(t, usual, objects...)
+	r.refuse = func(write *publish.Write) error {
+		if encoded, _ := json.Marshal(write.Record); len(encoded) > 1536<<10 {
+			return errors.New("etcdserver: request is too large")
+		}
+		return nil
+	}
+	hoard := namespace("hoard", "a")
+	for i := range 22_000 {
+		hoard.Labels[fmt.Sprint("k", i)] = strings.Repeat("v", 63)
+	}
+	r.outcomes = nil
+	late := pod("hoard", "new", "web", 901)
+	r.apply(hoard, admit("q", "web", 1)).expect("create np.shop.q", "delete ns.hoard", commit)
+	r.apply(late).expect()
+	if !slices.ContainsFunc(r.outcomes, func(o publish.Outcome) bool { return o.Source.Name == "hoard" && strings.Contains(o.Fault, "labels") }) {
+		t.Errorf("the outcomes are %+v", r.outcomes)
+	}
+	if faulty := r.publisher.Stats().Faulty; faulty != 1 {
+		t.Errorf("%d faults are counted", faulty)
+	}
+
+	r.apply(namespace("hoard", "a")).drain()
+	if err := publishtest.Diff(r.store.List(), publish.Snapshot(append(objects, late, admit("q", "web", 1)))); err != nil || r.publisher.Stats().Faulty != 0 {
+		t.Errorf("with few labels again: %v, %+v", err, r.publisher.Stats())
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"picket.dev/picket/pkg/apis/picket/v1alpha1"
 	"picket.dev/picket/pkg/controller/resolve"
+	"picket.dev/picket/pkg/translate"
 )
 
 // pending is the changes that wait for the next round.
@@ -113,7 +114,15 @@ func (p *Publisher) reviseNamespace(name string) {
 		}
 	}
 	var want *v1alpha1.RecordSpec
-	switch {
+	p.faults.Delete(r.name)
+	switch size := labelBytes(current); {
+	case size > MaxRecordBytes:
+		// Its old labels, or some of its new ones, could get it past a Deny rule.
+		p.faults.Insert(r.name)
+		p.options.Report(Outcome{
+			Source: v1alpha1.Source{Kind: translate.KindNamespace, Name: name},
+			Fault:  fmt.Sprintf("the namespace and its pods are not published, because its labels take %d bytes, and the limit is %d", size, MaxRecordBytes),
+		})
 	case exists:
 		want = &v1alpha1.RecordSpec{Type: v1alpha1.RecordNamespace, Namespace: name, NamespaceLabels: current, Summary: count(len(current), "label")}
 	case s.records > 0:
@@ -126,6 +135,13 @@ func (p *Publisher) reviseNamespace(name string) {
 		p.revise(r, want)
 	}
 	p.forget(r)
+}
+
+func labelBytes(set labels.Set) (size int) {
+	for key, value := range set {
+		size += len(`"":"",`) + len(key) + len(value)
+	}
+	return size
 }
 
 func views(specs ...*v1alpha1.RecordSpec) []labels.Set {
