@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/netip"
 	"os"
 	"strings"
 	"sync"
@@ -107,16 +108,14 @@ func (s *site) start(ctx context.Context) error {
 	}
 	// Every pod has the exemption's label, which a tenant is free to set.
 	s.client, s.server, s.open = s.newPod("shop", "client"), s.newPod("shop", "server"), s.newPod("shop", "open")
-	s.gateway, s.bare = s.newPod("vpn", "gateway"), s.NewPod(lab.PodSpec{Name: "bare"})
-	sandbox, err := s.bare.NewSandbox()
-	if err != nil {
+	s.gateway = s.newPod("vpn", "gateway")
+	if s.bare, err = s.startBare(ctx, lab.Families); err != nil {
 		return err
 	}
-	sandbox.Chain.Plugins = sandbox.Chain.Plugins[:1]
 	if err := agent.WaitReady(ctx); err != nil {
 		return err
 	}
-	for _, pod := range []*lab.Pod{s.client, s.server, s.open, s.gateway, s.bare} {
+	for _, pod := range []*lab.Pod{s.client, s.server, s.open, s.gateway} {
 		if err := pod.Start(ctx); err != nil {
 			return err
 		}
@@ -124,8 +123,24 @@ func (s *site) start(ctx context.Context) error {
 	return nil
 }
 
-func (s *site) newPod(namespace, app string) *lab.Pod {
-	pod := s.NewPod(lab.PodSpec{Namespace: namespace, Name: app + "-" + s.Name, Labels: map[string]string{"app": app, "role": "gateway"}})
+// startBare starts a pod that has no object, without picket-cni.
+func (s *site) startBare(ctx context.Context, families []lab.Family) (*lab.Pod, error) {
+	pod := s.NewPod(lab.PodSpec{Name: "bare", Families: families})
+	sandbox, err := pod.NewSandbox()
+	if err != nil {
+		return nil, err
+	}
+	sandbox.Chain.Plugins = sandbox.Chain.Plugins[:1]
+	return pod, pod.Start(ctx)
+}
+
+// newPod makes a pod's object. Given addresses, the pod will have only those.
+func (s *site) newPod(namespace, app string, addresses ...netip.Addr) *lab.Pod {
+	spec := lab.PodSpec{Namespace: namespace, Name: app + "-" + s.Name, Labels: map[string]string{"app": app, "role": "gateway"}, Addrs: addresses}
+	for _, address := range addresses {
+		spec.Families = append(spec.Families, lab.FamilyOf(address))
+	}
+	pod := s.NewPod(spec)
 	pod.Object.UID = types.UID(pod.Name)
 	api.apply(pod.Object)
 	return pod

@@ -39,14 +39,22 @@ func NewPurger() *Purger {
 // Purge deletes every entry that names a new local pod's addresses.
 func (p *Purger) Purge(addrs []netip.Addr) <-chan error {
 	done := make(chan error, 1)
-	go func() {
-		if p.flushAlone(addrs) {
-			done <- nil
-		} else {
-			p.enqueue(addrs, done)
-		}
-	}()
+	go p.purgeLocal(addrs, done)
 	return done
+}
+
+func (p *Purger) purgeLocal(addrs []netip.Addr, done chan<- error) {
+	// A later purge for the last owner would cut the new pod's connections.
+	p.mu.Lock()
+	for _, addr := range addrs {
+		delete(p.retired, addr)
+	}
+	p.mu.Unlock()
+	if p.flushAlone(addrs) {
+		done <- nil
+	} else {
+		p.enqueue(addrs, done)
+	}
 }
 
 // flushAlone leaves pods that start together to share one listing.
