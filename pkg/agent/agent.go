@@ -274,7 +274,7 @@ func (a *Agent) commit() error {
 		return nil
 	}
 	result, err := a.compiler.Commit()
-	a.purgeAfter(result)
+	a.followHandovers(result)
 	if result.Settle != nil {
 		a.settleLater(result.Settle)
 	}
@@ -308,18 +308,22 @@ func (a *Agent) settleLater(settle func()) {
 	})
 }
 
-// purgeAfter keeps other nodes' pods from inheriting connections. A local
-// address is purged when its pod is added.
-func (a *Agent) purgeAfter(result compiler.Result) {
+// followHandovers keeps other nodes' pods from inheriting connections, and from
+// taking local pods' addresses. A local address is purged when its pod is added.
+func (a *Agent) followHandovers(result compiler.Result) {
 	for _, gone := range result.Withdrawn {
-		if a.owners[gone.Addr] == nil {
+		if owner := a.owners[gone.Addr]; owner == nil {
 			a.purger.Withdrawn(gone.Addr, gone.Pod)
+		} else if owner.podID() != gone.Pod {
+			owner.disputed = true
 		}
 	}
 	for _, next := range result.Published {
 		a.purger.Published(next.Addr, next.Pod)
-		// The local pod may be gone, with its DEL missed.
 		if owner := a.owners[next.Addr]; owner != nil && owner.podID() != next.Pod {
+			owner.disputed = true
+			a.reporter.Within(0)
+			// The local pod may be gone, with its DEL missed.
 			a.nudge()
 		}
 	}

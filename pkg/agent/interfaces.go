@@ -28,6 +28,9 @@ type podInterface struct {
 	// primary means that the cluster knows the pod by this one's addresses.
 	primary bool
 	started bool
+	// disputed means that another pod has been published with one of its
+	// addresses. That pod's node may have died with its claim standing.
+	disputed bool
 }
 
 func keyOf(id cniapi.Interface) string { return id.ContainerID + "/" + id.IfName }
@@ -174,7 +177,7 @@ func (a *Agent) localOf(i *podInterface) compiler.Local {
 		local.Addresses, local.Aliases = nil, slices.Concat(i.IPs, i.Veth.LinkLocal)
 	}
 	if i.pod != nil {
-		local.Labels, local.Ports = i.pod.labels, i.pod.ports
+		local.Labels, local.Ports, local.Departed = i.pod.labels, i.pod.ports, i.primary && a.live(i) == nil
 		local.Forwards = slices.ContainsFunc(a.options.Exempt, func(e Exemption) bool { return e.covers(i.pod) })
 	}
 	if a.options.SubjectLabels != nil {

@@ -72,7 +72,8 @@ func (a *Agent) claims() []v1alpha1.AddressClaim {
 	var claims []v1alpha1.AddressClaim
 	for p, i := range newest {
 		doubtful := func(addr netip.Addr) bool { return shown[addr] > 1 || !slices.Contains(p.addresses, addr) }
-		if i.Adopted || len(i.IPs) == 0 || time.Since(p.addressesSince) > claimLinger && !slices.ContainsFunc(i.IPs, doubtful) {
+		plain := time.Since(p.addressesSince) > claimLinger && !i.disputed && !slices.ContainsFunc(i.IPs, doubtful)
+		if i.Adopted || len(i.IPs) == 0 || plain {
 			continue
 		}
 		claim := v1alpha1.AddressClaim{UID: p.uid}

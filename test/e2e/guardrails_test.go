@@ -115,6 +115,42 @@ func TestANewPodThatADenyRuleSelectsGetsNothingThrough(t *testing.T) {
 	})
 }
 
+// A pod that is deleted by force runs on for a while, and its address is
+// withdrawn. Its own node may be the last to learn of that.
+func TestADeletedPodThatADenyRuleSelectedGetsNothingThrough(t *testing.T) {
+	s := newScene(t)
+	s.Pod(1, "vault/safe", "")
+	s.Pod(1, "shop/honest", "")
+	suspect := s.Pod(2, "shop/suspect", "app=suspect")
+	denied := flows{"suspect safe UDP/80"}
+	s.ExpectOpen(denied)
+	s.Policy("no-suspects", `tier: Admin, priority: 1, subject: {namespaces: {matchLabels: {kubernetes.io/metadata.name: vault}}},
+		ingress: [{action: Deny, from: [{pods: {namespaceSelector: {}, podSelector: {matchLabels: {app: suspect}}}}]}]`)
+	s.Expect(flows{"suspect honest UDP/80"}, denied)
+	addresses := func(ctx context.Context) float64 {
+		count, err := cluster.Nodes[0].Agent.Metric(ctx, "picket_agent_addresses")
+		s.Must(err)
+		return count
+	}
+	before := addresses(s.Context())
+
+	s.Throughout(s.Verdicts(flows{"honest safe UDP/80"}, denied), func() {
+		startController := s.StopController()
+		s.Must(suspect.Delete(s.Context()))
+		cluster.MustExpect(s, s.Probes(lab.Dropped, flows{"suspect honest UDP/80"})...)
+		s.Must(suspect.Node.Agent.Signal(unix.SIGSTOP))
+		defer func() { s.Must(suspect.Node.Agent.Signal(unix.SIGCONT)) }()
+		startController()
+		s.Must(lab.Eventually(s.Context(), func(ctx context.Context) error {
+			if addresses(ctx) >= before {
+				return errors.New("the pod's addresses are not withdrawn")
+			}
+			return nil
+		}))
+		s.Check(nil, denied)
+	})
+}
+
 // Each team's rules are in a policy of their own, and both give the same
 // verdicts but for one port. A namespace that was for a moment in both teams or
 // neither, as a subject or as a peer, would get other verdicts.

@@ -31,7 +31,7 @@ type news struct{ pods []*local }
 // other nodes would take it for another pod, or for an outside address that
 // rules against pods do not stop.
 func (c *Compiler) locate(l *local, fresh *news) (hold bool) {
-	shown, contested := true, false
+	shown, contested := !l.Departed, false
 	l.peer = nil
 	for _, addr := range l.Addresses {
 		key := table.AddressKey(addr)

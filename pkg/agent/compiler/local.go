@@ -37,6 +37,9 @@ type Local struct {
 	// Started means that the pod may be running. Until then nothing can leak
 	// from it, so it needs no hold.
 	Started bool
+	// Departed means that the Pod is deleted or finished. Other nodes may forget
+	// it before this one sees it withdrawn, so it counts as unpublished already.
+	Departed bool
 }
 
 // local is a Local and what follows from it.
