@@ -71,15 +71,21 @@ func New(config *rest.Config, fieldManager string) (*Client, error) {
 
 const crdKind = "CustomResourceDefinition"
 
-// inOrder puts first what others rest on, and last what runs.
+// inOrder puts first what others rest on, and late what runs. What makes the API
+// server call a workload is last, or it could refuse that very workload for good.
 func inOrder(objects []*Object) []*Object {
-	rank := map[string]int{crdKind: -2, "Namespace": -1, "Deployment": 1, "DaemonSet": 1, "StatefulSet": 1, "Pod": 1}
+	rank := map[string]int{
+		crdKind: -2, "Namespace": -1,
+		"Deployment": 1, "DaemonSet": 1, "StatefulSet": 1, "Pod": 1,
+		"APIService": 2, "MutatingWebhookConfiguration": 2, "ValidatingWebhookConfiguration": 2,
+	}
 	return slices.SortedStableFunc(slices.Values(objects), func(a, b *Object) int { return rank[a.GetKind()] - rank[b.GetKind()] })
 }
 
 // Apply applies CRDs and waits until their kinds are served, then applies the
-// rest, workloads last. It takes over fields that others have set, and writes
-// a line to progress for each object. One with no namespace goes in "default".
+// rest, ending with workloads and then webhooks. It takes over fields that others
+// have set, and writes a line to progress for each object. One with no namespace
+// goes in "default".
 func (c *Client) Apply(ctx context.Context, objects []*Object, progress io.Writer) error {
 	for _, object := range inOrder(objects) {
 		resource, err := c.Resource(object)

@@ -41,3 +41,24 @@ spec:
 	equal(t, "the version after a second run", versions[1], versions[0])
 	op.run("addons", "aply", dir).wants(2, "unknown command")
 }
+
+// A webhook that went first would refuse the workload that is to serve it, on every run.
+func TestAddonsWebhookGoesLast(t *testing.T) {
+	l, dir := shared(t), t.TempDir()
+	lab.Must(t, os.WriteFile(filepath.Join(dir, "checker.yaml"), []byte(`apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata: {name: checker}
+webhooks:
+  - {name: checker.example.com, admissionReviewVersions: [v1], sideEffects: None, clientConfig: {url: "https://127.0.0.1:1"},
+     objectSelector: {matchLabels: {app: checker}}, rules: [{apiGroups: [apps], apiVersions: [v1], operations: [CREATE], resources: [deployments]}]}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: checker, labels: {app: checker}}
+spec:
+  selector: {matchLabels: {app: checker}}
+  template: {metadata: {labels: {app: checker}}, spec: {containers: [{name: checker, image: checker}]}}
+`), 0o644))
+	operator{t: t}.run("addons", "apply", dir).wants(0, "deployment.apps/checker applied validatingwebhookconfiguration.admissionregistration.k8s.io/checker applied")
+	lab.Must(t, l.Client.AdmissionregistrationV1().ValidatingWebhookConfigurations().Delete(t.Context(), "checker", metav1.DeleteOptions{}))
+}
