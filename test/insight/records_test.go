@@ -97,6 +97,30 @@ func TestDenialsAndAuditFindingsAreRecorded(t *testing.T) {
 	}
 }
 
+func TestAnAuditedConnectionIsRecordedOnce(t *testing.T) {
+	s := shop(t)
+	inAudit(s, "shop/trial", "podSelector: {matchLabels: {app: db}}")
+	s.Settle()
+	j := openJournal(s)
+	// The last comes after the first one's replies.
+	j.expect(func() {
+		s.Check(stage.Flows{"web db TCP/5432"}, nil)
+		s.Check(stage.Flows{"api db TCP/5432"}, nil)
+	},
+		"node-2 would-deny ingress shop/web > shop/db TCP/5432: no policy restricts it; audit: no rule allows it; isolated by NetworkPolicy shop/trial",
+		"node-2 would-deny ingress shop/api > shop/db TCP/5432: no policy restricts it; audit: no rule allows it; isolated by NetworkPolicy shop/trial",
+	)
+	seen := map[flowlog.End]bool{}
+	for _, record := range j.records() {
+		if record.Flow != nil && record.Destination.Pod == "db" && !record.Time.Before(j.opened) {
+			if seen[record.Source] {
+				t.Errorf("a second record of one connection: %s", stage.Dump(record))
+			}
+			seen[record.Source] = true
+		}
+	}
+}
+
 func TestAllowedConnectionsAreRecordedUntilTheLeaseLapses(t *testing.T) {
 	s := shop(t)
 	s.Policy("shop/db", "podSelector: {matchLabels: {app: db}}, ingress: [{ports: [{port: 5432}]}]")

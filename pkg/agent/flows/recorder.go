@@ -69,6 +69,7 @@ func (r *Recorder) Run(ctx context.Context) error {
 	// Nothing is left out in a second without events, so an idle node has no timer.
 	var countDue time.Time
 	var batch []datapath.Event
+	var repeats repeats
 	for busy := false; ; {
 		events.SetDeadline(countDue)
 		for batch = batch[:0]; len(batch) == 0 || len(batch) < maxBatch && events.AvailableBytes() > 0; {
@@ -83,10 +84,16 @@ func (r *Recorder) Run(ctx context.Context) error {
 			batch, busy = append(batch, event), true
 		}
 		now := time.Now()
-		admitted := min(len(batch), int(limiter.TokensAt(now)))
+		news := batch[:0]
+		for _, event := range batch {
+			if !repeats.has(event) {
+				news = append(news, event)
+			}
+		}
+		admitted := min(len(news), int(limiter.TokensAt(now)))
 		limiter.AllowN(now, admitted)
-		r.skipped.Add(uint64(len(batch) - admitted))
-		records := r.describe(batch[:admitted], now)
+		r.skipped.Add(uint64(len(news) - admitted))
+		records := r.describe(news[:admitted], now)
 
 		if !now.Before(countDue) {
 			if total := r.LeftOut(); total > counted {
