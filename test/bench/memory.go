@@ -12,7 +12,9 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
 
 	"picket.dev/picket/pkg/controller/publish"
 	"picket.dev/picket/test/lab"
@@ -56,8 +58,12 @@ func (b *bench) weighAgent(ctx context.Context, load *workload.Cluster) ([]figur
 		locals, objects = append(locals, pod), append(objects, running(pod.Object, addr))
 	}
 	var records []runtime.Object
+	var batches []string
 	for _, record := range publish.Snapshot(objects) {
 		records = append(records, record)
+		if len(record.Spec.Endpoints) > 0 && record.Spec.Namespace == load.Apps[0].Namespace {
+			batches = append(batches, record.Name)
+		}
 	}
 	if err := l.Restore(ctx, records); err != nil {
 		return nil, err
@@ -68,6 +74,7 @@ func (b *bench) weighAgent(ctx context.Context, load *workload.Cluster) ([]figur
 		return nil, err
 	}
 	ready, cpu := time.Since(start), cpuTime(node.Agent.Process)
+	go b.profile(ctx, node.Agent, fmt.Sprint("agent-pods-", len(load.Pods)), "profile?seconds=10")
 	for _, pod := range locals {
 		if err := pod.Start(ctx); err != nil {
 			return nil, err
@@ -76,6 +83,16 @@ func (b *bench) weighAgent(ctx context.Context, load *workload.Cluster) ([]figur
 	if err := awaitIdle(ctx, node.Agent.Process, longQuiet); err != nil {
 		return nil, err
 	}
+	started, moves := cpuTime(node.Agent.Process), movesPerSample*b.samples
+	for i := range moves {
+		if err := movePeer(ctx, l, batches[i%len(batches)], load.NewPod(load.Apps[0]).Status.PodIP); err != nil {
+			return nil, err
+		}
+	}
+	if err := awaitIdle(ctx, node.Agent.Process, shortQuiet); err != nil {
+		return nil, err
+	}
+	moved := cpuTime(node.Agent.Process)
 	addresses, err := node.Agent.Metric(ctx, "picket_agent_addresses")
 	if err != nil {
 		return nil, err
@@ -94,7 +111,19 @@ func (b *bench) weighAgent(ctx context.Context, load *workload.Cluster) ([]figur
 		inMiB("peak RSS", memory.VmHWM),
 		measured("start until ready", "s", ready.Seconds()),
 		measured("start until ready, CPU", "s", cpu.Seconds()),
+		inMillis("a local pod's start, CPU", (started-cpu)/time.Duration(len(locals))),
+		inMillis("another node's pod's change, CPU", (moved-started)/time.Duration(moves)),
 	}), err
+}
+
+// movesPerSample makes the changes many enough to include garbage collections.
+const movesPerSample = 100
+
+// movePeer gives a batch's first pod another address, as the controller would.
+func movePeer(ctx context.Context, l *lab.Lab, batch, address string) error {
+	patch := fmt.Appendf(nil, `[{"op":"replace","path":"/spec/endpoints/0/pods/0/ips/0","value":%q}]`, address)
+	_, err := l.Picket.PicketV1alpha1().PolicyRecords().Patch(ctx, batch, types.JSONPatchType, patch, metav1.PatchOptions{})
+	return err
 }
 
 func running(pod *corev1.Pod, addr netip.Addr) *corev1.Pod {
