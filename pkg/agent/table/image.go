@@ -11,6 +11,7 @@
 //	row        steps: profile → port table
 //	port table steps: Service → first Admin match<<32 | first lower match
 //	blocks     steps: an address's high half → steps: its low half → row
+//	steps      shift<<32 | count; a start and a value for each; a guide if they are many
 package table
 
 import "sync/atomic"

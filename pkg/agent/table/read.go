@@ -1,6 +1,7 @@
 package table
 
 import (
+	"iter"
 	"net/netip"
 	"slices"
 	"sort"
@@ -59,20 +60,27 @@ func (v View) find(field int, key Key) uint32 {
 	return 0
 }
 
-func (im *Image) steps(at Offset) (starts, values []uint64) {
-	if at == 0 {
-		return nil, nil
+// steps yields each start with its value.
+func (im *Image) steps(at Offset) iter.Seq2[uint64, uint64] {
+	return func(yield func(start, value uint64) bool) {
+		for i := Offset(0); at != 0 && i < Offset(im.words[at]); i++ {
+			if !yield(im.words[at+1+2*i], im.words[at+2+2*i]) {
+				return
+			}
+		}
 	}
-	count := Offset(im.words[at])
-	return im.words[at+1:][:count], im.words[at+1+count:][:count]
 }
 
 func (im *Image) stepAt(at Offset, key uint64) uint64 {
 	if at == 0 {
 		return 0
 	}
-	starts, values := im.steps(at)
-	return values[sort.Search(len(starts), func(i int) bool { return starts[i] > key })-1]
+	count, shift, pairs := uint64(uint32(im.words[at])), im.words[at]>>32, im.words[at+1:]
+	if count >= minGuided && key >= pairs[2] {
+		bucket := pairs[2*count+min((key-pairs[2])>>shift, count/2-1)]
+		count, pairs = bucket>>32, pairs[2*uint32(bucket):]
+	}
+	return pairs[2*sort.Search(int(count), func(i int) bool { return pairs[2*i] > key })-1]
 }
 
 func (im *Image) blockRow(blocks Offset, key Key) Offset {
@@ -83,11 +91,10 @@ func (im *Image) blockRow(blocks Offset, key Key) Offset {
 // change its row.
 func (im *Image) BlockStarts(blocks Offset) []Key {
 	var keys []Key
-	highs, tables := im.steps(blocks)
-	for i, high := range highs {
+	for high, lows := range im.steps(blocks) {
 		keys = append(keys, Key{High: high})
-		if lows, _ := im.steps(Offset(tables[i])); len(lows) > 0 {
-			for _, low := range lows[1:] {
+		for low := range im.steps(Offset(lows)) {
+			if low != 0 {
 				keys = append(keys, Key{high, low})
 			}
 		}
@@ -127,8 +134,9 @@ func (s Span) Match() Match {
 func (im *Image) Spans(tables PortTables) []Span {
 	bounds := []uint64{0, uint64(ServiceEnd)}
 	for _, at := range tables {
-		starts, _ := im.steps(at)
-		bounds = append(bounds, starts...)
+		for start := range im.steps(at) {
+			bounds = append(bounds, start)
+		}
 	}
 	slices.Sort(bounds)
 	bounds = slices.Compact(bounds)

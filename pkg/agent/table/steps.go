@@ -1,6 +1,9 @@
 package table
 
-import "math"
+import (
+	"math"
+	"math/bits"
+)
 
 // Steps is a step function being built: a value holds from its start up to the
 // next one's. Below the first start the value is zero.
@@ -28,11 +31,35 @@ func (im *Image) AddSteps(s *Steps) Offset {
 	if count == 0 || count == 1 && s.values[0] == 0 {
 		return 0
 	}
-	at, space := im.reserve(1 + 2*count)
-	space[0] = uint64(count)
-	copy(space[1:], s.starts)
-	copy(space[1+count:], s.values)
+	buckets, shift := 0, 0
+	if count >= minGuided {
+		buckets = count / 2
+		shift = bits.Len64((s.starts[count-1] - s.starts[1]) / uint64(buckets))
+	}
+	at, space := im.reserve(1 + 2*count + buckets)
+	space[0] = uint64(shift)<<32 | uint64(count)
+	for i, start := range s.starts {
+		space[1+2*i], space[2+2*i] = start, s.values[i]
+	}
+	s.guide(space[1+2*count:], shift)
 	return at
+}
+
+// minGuided is the number of steps from which a search would miss the CPU's
+// cache more often than a guide does.
+const minGuided = 16
+
+// guide divides the keys from the second start on into buckets of 1<<shift, and
+// gives each the steps that it meets, as their number<<32 | the first one's index.
+func (s *Steps) guide(buckets []uint64, shift int) {
+	const one = 1 << 32
+	last := 1
+	for i := range buckets {
+		buckets[i] = one | uint64(last)
+		for ; last+1 < len(s.starts) && (s.starts[last+1]-s.starts[1])>>shift == uint64(i); last++ {
+			buckets[i] += one
+		}
+	}
 }
 
 // BlockStep gives the row of the addresses from Start on.

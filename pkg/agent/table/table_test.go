@@ -5,20 +5,8 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"slices"
-	"sort"
 	"testing"
 )
-
-// valueAt reads a step function by the documented layout. The tests of package
-// compiler read whole images with the BPF program itself.
-func valueAt(im *Image, steps Offset, key uint64) uint64 {
-	if steps == 0 {
-		return 0
-	}
-	count := int(im.words[steps])
-	starts, values := im.words[steps+1:][:count], im.words[int(steps)+1+count:]
-	return values[sort.Search(count, func(i int) bool { return starts[i] > key })-1]
-}
 
 // entries returns a table's keys that have a value.
 func (h *Hash) entries() map[Key]uint32 {
@@ -64,7 +52,7 @@ func TestBlocksGiveEachAddressItsRow(t *testing.T) {
 		im := NewImage(nil, 0)
 		blocks := im.AddBlocks(steps)
 		for key, row := range want {
-			if got := valueAt(im, Offset(valueAt(im, blocks, key.High)), key.Low); got != uint64(row) {
+			if got := im.stepAt(Offset(im.stepAt(blocks, key.High)), key.Low); got != uint64(row) {
 				t.Fatalf("%v has row %d, want %d, in %v", key, got, row, steps)
 			}
 		}

@@ -7,6 +7,7 @@
 #define ROOT_MASK ((1 << 28) - 1)
 #define MAX_PROBES 1024
 #define MAX_SEARCH_STEPS 24
+#define MIN_GUIDED 16
 #define MAX_DEVICE_ADDRESSES 32
 
 // The verifier checks a global function by itself, not at each call. But a call
@@ -106,18 +107,28 @@ static __always_inline __u32 find(const struct view *view, __u32 field, __u64 hi
 // step_at returns the value of the last step that starts at or below a key.
 static __always_inline __u64 step_at(__u64 image, __u32 steps, __u64 key)
 {
-	__u32 count, left, at = steps + 1;
+	__u32 left, at = steps + 1;
+	__u64 header;
 
 	if (!steps)
 		return 0;
-	count = left = word(image, steps);
+	left = header = word(image, steps);
+	if (left >= MIN_GUIDED) {
+		__u64 base = word(image, at + 2), bucket = (key - base) >> (header >> 32);
+
+		if (key < base)
+			return word(image, at + 1);
+		bucket = word(image, at + 2 * left + (bucket < left / 2 ? bucket : left / 2 - 1));
+		at += 2 * (__u32)bucket;
+		left = bucket >> 32;
+	}
 #pragma nounroll
 	for (int i = 0; i < MAX_SEARCH_STEPS && left > 1; i++) {
 		__u32 half = left / 2;
 
-		if (word(image, at + half) <= key)
-			at += half;
+		if (word(image, at + 2 * half) <= key)
+			at += 2 * half;
 		left -= half;
 	}
-	return word(image, at + count);
+	return word(image, at + 1);
 }
