@@ -247,15 +247,15 @@ func (c *Compiler) addGeneration(chosen func(*policy) bool) bool {
 	for _, l := range c.locals {
 		add(l.number, g.asLocal(l, c.traitsOf(l)))
 	}
-	g.eachConcerned(c.namespaces, func(n *namespace) {
+	for n := range g.concerned(&c.peers) {
 		matched := g.wholeNamespacePeers(n)
 		if !g.chargeTolls(matched, len(n.identities)) {
-			return
+			return false
 		}
 		for _, id := range n.identities {
 			add(id.number, g.asPeer(id.traits, matched))
 		}
-	})
+	}
 	c.root.Identities = c.image.AddHash(len(entries))
 	for _, e := range entries {
 		c.root.Identities.Set(table.NumberKey(e.identity), uint32(e.pod))

@@ -2,6 +2,8 @@ package compiler
 
 import (
 	"encoding/binary"
+	"iter"
+	"maps"
 	"slices"
 
 	"picket.dev/picket/pkg/agent/table"
@@ -159,27 +161,21 @@ func (g *generation) chargeTolls(peers []*peer, uses int) bool {
 	return !g.overBudget()
 }
 
-// eachConcerned visits the namespaces that may hold peers of the rules.
-func (g *generation) eachConcerned(namespaces map[string]*namespace, visit func(*namespace)) {
-	if len(g.scopes) == 0 && len(g.byBlockAndName) == 0 {
-		for name := range g.named {
-			if n := namespaces[name]; n != nil {
-				visit(n)
-			}
-		}
-		return
+// concerned returns the namespaces that may hold peers of the rules.
+func (g *generation) concerned(p *peers) iter.Seq[*namespace] {
+	if len(g.byBlockAndName) > 0 {
+		return maps.Values(p.namespaces)
 	}
-	for _, n := range namespaces {
-		concerned := len(g.byBlockAndName) > 0 || g.named[n.name]
-		for _, s := range g.scopes {
-			if concerned = concerned || s.covers(n); concerned {
-				break
-			}
-		}
-		if concerned {
-			visit(n)
+	found := map[*namespace]bool{}
+	for _, n := range p.coveredBy(g.scopes) {
+		found[n] = true
+	}
+	for name := range g.named {
+		if n := p.namespaces[name]; n != nil {
+			found[n] = true
 		}
 	}
+	return maps.Keys(found)
 }
 
 // wholeNamespacePeers returns the peers that take in all of a namespace's pods.

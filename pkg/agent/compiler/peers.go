@@ -66,6 +66,8 @@ type peers struct {
 	// neighbourhoods counts the claims in each range that pods are known in.
 	neighbourhoods map[netip.Prefix]int
 	lastIdentity   uint32
+	// coverage is nil after a namespace has come, gone or been relabelled.
+	coverage *coverage
 
 	// What changed since the last commit.
 	moved map[table.Key]struct{}
@@ -86,7 +88,7 @@ func (p *peers) namespace(name string) *namespace {
 	found := p.namespaces[name]
 	if found == nil {
 		found = &namespace{name: name, batches: map[string]*batch{}, identities: map[string]*identity{}}
-		p.namespaces[name] = found
+		p.namespaces[name], p.coverage = found, nil
 	}
 	return found
 }
@@ -102,7 +104,34 @@ func (p *peers) view(name string) *namespace {
 func (p *peers) prune(n *namespace) {
 	if !n.known() && len(n.batches) == 0 {
 		delete(p.namespaces, n.name)
+		p.coverage = nil
 	}
+}
+
+// coverage is the namespaces that any of some scopes covers.
+type coverage struct {
+	scopes     map[string]scope
+	namespaces []*namespace
+}
+
+// coveredBy remembers its last answer: most changes of the local rules keep
+// their scopes, and should not cost a pass over the cluster.
+func (p *peers) coveredBy(scopes map[string]scope) []*namespace {
+	if len(scopes) == 0 {
+		return nil
+	}
+	if p.coverage == nil || !maps.EqualFunc(p.coverage.scopes, scopes, func(_, _ scope) bool { return true }) {
+		p.coverage = &coverage{scopes: scopes}
+		for _, n := range p.namespaces {
+			for _, s := range scopes {
+				if s.covers(n) {
+					p.coverage.namespaces = append(p.coverage.namespaces, n)
+					break
+				}
+			}
+		}
+	}
+	return p.coverage.namespaces
 }
 
 // setLabels puts a namespace's record in force.
@@ -128,6 +157,7 @@ func (p *peers) dropLabels(record string) {
 // renew gives a namespace's pods new identities. Each address then changes in
 // one step, even if its pod's sets change in the same commit.
 func (p *peers) renew(n *namespace) {
+	p.coverage = nil
 	clear(n.identities)
 	for _, b := range n.batches {
 		for _, c := range b.claims {
