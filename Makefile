@@ -58,7 +58,7 @@ ifneq ($(if $(ROWS),$(LAB_ROWS),all),)
 	@$(WITH_TOOLS) $(AS_ROOT) bin/picket-bench --out=dist/bench $(BENCHFLAGS) $(LAB_ROWS)
 endif
 ifneq ($(if $(ROWS),$(filter resolver,$(ROWS)),all),)
-	go test -run='^$$' -bench=Resolver -benchtime=1x ./pkg/controller/publish
+	go test -run='^$$' -bench='Resolver|Churn' -benchtime=1x ./pkg/controller/publish
 	go test -run='^$$' -bench=Event ./pkg/controller/publish
 endif
 

@@ -86,7 +86,9 @@ func (p *Publisher) planBatch(b *batch) *Write {
 	spec.Summary = count(pods, "pod")
 	spec.Observed = p.options.Sources.Positions()
 	maps.DeleteFunc(spec.Observed, func(resource, _ string) bool { return resource != PodsResource && resource != ClaimsResource })
-	p.budget.charge(envelopeBytes + sizeOf(groups))
+	sent := int64(envelopeBytes+sizeOf(groups)) * int64(max(1, p.watchers))
+	p.budget.charge(sent)
+	p.ceiling.charge(sent)
 	for _, addr := range addrs {
 		if p.listed[addr] != b {
 			p.listed[addr], b.addrs = b, append(b.addrs, addr)

@@ -1,9 +1,12 @@
 package publish_test
 
 import (
+	"encoding/json"
 	"fmt"
+	"math/rand/v2"
 	goruntime "runtime"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -103,5 +106,45 @@ func BenchmarkEvent(b *testing.B) {
 				}
 			})
 		}
+	}
+}
+
+// BenchmarkChurn replaces pods of 150,000 for 5,000 agents, on a simulated clock
+// and with instant writes. A replacement is two changes.
+func BenchmarkChurn(b *testing.B) {
+	const agents, seconds = 5000, 30
+	for _, churn := range []struct {
+		name                   string
+		apps, perSecond, chunk int
+	}{
+		{"ten-rollouts", 10, 100, 0}, {"scattered", 15_000, 100, 0}, {"scattered-chunk-8", 15_000, 100, 8}, {"storm", 15_000, 1000, 0},
+	} {
+		b.Run(churn.name, func(b *testing.B) {
+			c, random := workload.New(workload.Tenants, scaled(30), 4), rand.New(rand.NewPCG(4, 0))
+			r := newRig(b, publish.Options{ChunkSize: churn.chunk, BatchPeriod: publish.DefaultBatchPeriod}, c.Objects()...)
+			r.publisher.SetWatchers(agents)
+			var writes, bytes float64
+			var longest time.Duration
+			r.refuse = func(write *publish.Write) error {
+				encoded, err := json.Marshal(write.Record)
+				writes, bytes = writes+1, bytes+float64(len(encoded)+serverBytes)
+				longest = max(longest, r.now.Sub(write.Record.Spec.Triggered.Time))
+				return err
+			}
+			for range b.N * seconds * churn.perSecond / 2 {
+				app := c.Apps[random.IntN(churn.apps)*(len(c.Apps)/churn.apps)]
+				old := app.Pods[0]
+				app.Pods = append(app.Pods[1:], c.NewPod(app))
+				r.apply(app.Pods[len(app.Pods)-1]).remove(old).after(2 * time.Second / time.Duration(churn.perSecond))
+				for more := true; more; {
+					_, more = r.step()
+				}
+			}
+			elapsed := float64(b.N * seconds)
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(writes/elapsed, "writes/s")
+			b.ReportMetric(bytes*agents/elapsed/1e6, "MB/s")
+			b.ReportMetric(longest.Seconds(), "longest-wait-s")
+		})
 	}
 }

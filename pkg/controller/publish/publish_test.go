@@ -120,6 +120,9 @@ func TestBatchesComeAndGo(t *testing.T) {
 	r.remove(pod("vault", "db", "", 0)).expect("update pods.vault.0", "delete pods.vault.0", "delete ns.vault", commit)
 }
 
+// serverBytes is what the API server adds to a record: its kind, a real UID and a timestamp.
+const serverBytes = 250
+
 func TestAFullBatchIsUnder4kB(t *testing.T) {
 	r := newRig(t, usual, town()...)
 	for i := range 200 {
@@ -128,8 +131,7 @@ func TestAFullBatchIsUnder4kB(t *testing.T) {
 		r.apply(p).drain()
 	}
 	for _, record := range r.store.List() {
-		// The server adds its kind, a real UID and a timestamp.
-		if encoded, _ := json.Marshal(record); len(encoded)+250 > 4000 {
+		if encoded, _ := json.Marshal(record); len(encoded)+serverBytes > 4000 {
 			t.Errorf("%s has %d bytes", record.Name, len(encoded))
 		}
 	}
@@ -151,6 +153,37 @@ func TestTheWriteBudgetShrinksAsAgentsMultiply(t *testing.T) {
 	}
 	if few, many := writes(10), writes(5000); few != 500 || many > 50 {
 		t.Errorf("500 pods in a second took %d writes for 10 agents and %d for 5,000", few, many)
+	}
+}
+
+func TestScatteredChurnStaysUnderTheCeiling(t *testing.T) {
+	const agents, spaces, seconds = 500_000, 100, 10
+	r := newRig(t, usual, town()...)
+	for i := range spaces {
+		r.apply(namespace(fmt.Sprint("n", i), "a"), pod(fmt.Sprint("n", i), fmt.Sprint("first", i), "x", 10+i))
+	}
+	r.drain()
+	r.publisher.SetWatchers(agents)
+	r.remove(pod("vault", "db", "", 0))
+	writes := 0
+	for i := range 2 * seconds * spaces {
+		if i%2 == 0 {
+			r.apply(pod(fmt.Sprint("n", i/2%spaces), fmt.Sprint("p", i), "x", 1000+i))
+		}
+		r.after(time.Second / (2 * spaces))
+		for _, ok := r.step(); ok; _, ok = r.step() {
+			writes++
+		}
+	}
+	// No write is under 500 bytes, and the bucket starts with a second's worth.
+	if most := (seconds+1)*publish.WatchCeiling/(500*agents) + 1; writes > most || writes < most/3 {
+		t.Errorf("%d writes, where the ceiling allows %d", writes, most)
+	}
+	if pods := r.record("pods.vault.0").Spec.Endpoints; len(pods) > 0 {
+		t.Errorf("new pods have kept a deleted one listed: %v", pods)
+	}
+	if r.drain(); r.publisher.Stats().Backlog > 0 {
+		t.Errorf("%d records still wait", r.publisher.Stats().Backlog)
 	}
 }
 

@@ -96,8 +96,10 @@ type Publisher struct {
 	fence      uint64 // the resourceVersion of the write that raised the term
 
 	queues  [queueKinds]queue
-	budget  budget
 	retries retryPace
+
+	watchers        int
+	budget, ceiling budget
 
 	round *round
 	// debts counts the records that the next checkpoint waits for.
@@ -129,6 +131,8 @@ func New(resolver *resolve.Resolver, options Options) *Publisher {
 		resolver:  resolver,
 		options:   options,
 		records:   map[string]*record{},
+		budget:    budget{perSecond: WatchBudget},
+		ceiling:   budget{perSecond: WatchCeiling},
 		history:   history{marks: map[string]uint64{}},
 		faults:    sets.New[string](),
 		refused:   map[resolve.PolicyKey]time.Time{},
@@ -153,7 +157,7 @@ func (p *Publisher) Lead() {
 func (p *Publisher) Err() error { return p.err }
 
 // SetWatchers gives the number of agents, which the write budget is shared by.
-func (p *Publisher) SetWatchers(agents int) { p.budget.watchers = agents }
+func (p *Publisher) SetWatchers(agents int) { p.watchers = agents }
 
 // Stats is a publisher's state in numbers.
 type Stats struct {
@@ -234,16 +238,19 @@ func (p *Publisher) Next(now time.Time) *Write {
 // round, and what only tidies up comes last.
 func (p *Publisher) pop() *record {
 	p.budget.refill(p.now)
+	p.ceiling.refill(p.now)
 	funded := p.budget.funded()
 	overdue := func(kind queueKind) bool {
-		return len(p.queues[kind]) > 0 && !p.queues[kind][0].at.Add(p.options.BatchPeriod).After(p.now)
+		return p.ceiling.funded() && len(p.queues[kind]) > 0 && !p.queues[kind][0].at.Add(p.options.BatchPeriod).After(p.now)
 	}
+	// At the ceiling, new pods must not keep a deleted one listed for ever.
+	removalFirst := overdue(removalQueue) && overdue(arrivalQueue) && p.queues[removalQueue][0].at.Before(p.queues[arrivalQueue][0].at)
 	for _, turn := range [...]struct {
 		kind queueKind
 		open bool
 	}{
 		{urgentQueue, true},
-		{arrivalQueue, funded || overdue(arrivalQueue)},
+		{arrivalQueue, funded && p.ceiling.funded() || overdue(arrivalQueue) && !removalFirst},
 		{removalQueue, overdue(removalQueue)},
 		{gainQueue, true},
 		{factQueue, !p.checkpoint.writing},
@@ -274,17 +281,18 @@ func (p *Publisher) Wake() time.Time {
 func (p *Publisher) wakeForWrites() time.Time {
 	var wake time.Time
 	consider := func(at time.Time) { since(&wake, at) }
-	period, funded := p.options.BatchPeriod, p.budget.fundedAt()
+	period, allowed := p.options.BatchPeriod, p.ceiling.fundedAt()
+	funded := later(p.budget.fundedAt(), allowed)
 	for kind, queue := range p.queues {
 		if len(queue) == 0 || p.err != nil {
 			continue
 		}
 		switch at := queue[0].at; queueKind(kind) {
 		case arrivalQueue:
-			consider(at.Add(period))
+			consider(later(at.Add(period), allowed))
 			consider(funded)
 		case removalQueue:
-			consider(at.Add(period))
+			consider(later(at.Add(period), allowed))
 		case lossQueue:
 			if p.round == nil {
 				consider(later(at.Add(period), funded))
