@@ -31,7 +31,7 @@ var shared = stage.Stage{Options: lab.Options{
 	// One writer keeps the policies in order, which Settle relies on.
 	Controller: lab.DaemonOptions{Flags: []string{
 		"--format=aws", "--enable-configmap-check=false", "--bind-address=127.0.0.1:9640",
-		"--pod-update-batch-period-duration=0", "--max-concurrent-reconciles=1", "--endpoint-chunk-size=8",
+		"--pod-update-batch-period-duration=0", "--pod-update-qps=10000", "--max-concurrent-reconciles=1", "--endpoint-chunk-size=8",
 	}},
 	Agent:          lab.DaemonOptions{Flags: []string{"--format=aws"}},
 	APIServerFlags: []string{"--feature-gates=StrictIPCIDRValidation=false", "--enable-admission-plugins=OwnerReferencesPermissionEnforcement"},

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/time/rate"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -32,6 +33,10 @@ const (
 	// ReasonLost is the reason of the Event on a policy that the format cannot express.
 	ReasonLost = "LostInAWSFormat"
 
+	// DefaultPodUpdateQPS is the limit that AWS's controller has. Every node is sent every write.
+	DefaultPodUpdateQPS = 20
+	podUpdateBurst      = 50
+
 	switchName, switchKey = "amazon-vpc-cni", "enable-network-policy-controller"
 )
 
@@ -44,6 +49,8 @@ type Options struct {
 	CheckSwitch bool
 	// TrustAnnotation takes a pod's address from the VPC CNI's annotation until its status has one.
 	TrustAnnotation bool
+	// PodUpdateQPS is how many policies a second may be rewritten for changes of pods and Services.
+	PodUpdateQPS float64
 }
 
 // Controller publishes PolicyEndpoints while it leads. The format has no place
@@ -53,6 +60,8 @@ type Controller struct {
 	clients  *apiclient.Clients
 	election *election.Election
 	policies workqueue.TypedRateLimitingInterface[plan.Key]
+	// batched holds the policies that wait for the budget before they join those.
+	batched workqueue.TypedRateLimitingInterface[plan.Key]
 	// finalized holds the NetworkPolicies that have AWS's finalizer.
 	finalized workqueue.TypedRateLimitingInterface[types.NamespacedName]
 	// unread holds the PolicyEndpoints that somebody else has written.
@@ -78,8 +87,9 @@ func newQueue[T comparable](name string) workqueue.TypedRateLimitingInterface[T]
 // New returns a controller that has made no request yet.
 func New(config *rest.Config, options Options) (*Controller, error) {
 	c := &Controller{
-		options: options, policies: newQueue[plan.Key]("policies"), finalized: newQueue[types.NamespacedName]("finalizers"),
-		unread: newQueue[types.NamespacedName]("reads"), hub: feed.NewHub(), resolver: resolve.New(), holders: map[types.NamespacedName]int{},
+		options: options, policies: newQueue[plan.Key]("policies"), batched: newQueue[plan.Key]("batches"),
+		finalized: newQueue[types.NamespacedName]("finalizers"), unread: newQueue[types.NamespacedName]("reads"),
+		hub: feed.NewHub(), resolver: resolve.New(), holders: map[types.NamespacedName]int{},
 	}
 	c.planner = plan.New(c.resolver, plan.Options{ChunkSize: options.ChunkSize, BatchPeriod: options.BatchPeriod})
 	var clientsErr, electionErr error
@@ -155,11 +165,13 @@ func (c *Controller) lead(ctx context.Context) error {
 	var workers sync.WaitGroup
 	defer workers.Wait()
 	defer c.policies.ShutDown()
+	defer c.batched.ShutDown()
 	defer c.finalized.ShutDown()
 	defer c.unread.ShutDown()
 	for range c.options.Writers {
 		workers.Go(func() { work(ctx, c.policies, c.sync) })
 	}
+	workers.Go(func() { c.pace(ctx) })
 	workers.Go(func() { work(ctx, c.finalized, c.release) })
 	workers.Go(func() { work(ctx, c.unread, c.read) })
 
@@ -167,13 +179,30 @@ func (c *Controller) lead(ctx context.Context) error {
 		c.hub.Lock()
 		due, wake, policies := c.planner.Due(time.Now()), c.planner.Wake(), c.planner.Policies()
 		c.hub.Unlock()
-		for key, wait := range due {
-			c.policies.AddAfter(key, wait)
+		for key, turn := range due {
+			if turn.Urgent {
+				c.policies.Add(key)
+			} else {
+				c.batched.AddAfter(key, turn.Wait)
+			}
 		}
-		metrics.Observe(publish.Stats{Leading: true, Policies: policies, Backlog: c.policies.Len()})
+		metrics.Observe(publish.Stats{Leading: true, Policies: policies, Backlog: c.policies.Len() + c.batched.Len()})
 		feed.SetAlarm(timer, wake)
 	}
 	return nil
+}
+
+// pace passes batched policies on as the budget allows. Those that wait gather more changes.
+func (c *Controller) pace(ctx context.Context) {
+	budget := rate.NewLimiter(rate.Limit(c.options.PodUpdateQPS), podUpdateBurst)
+	for budget.Wait(ctx) == nil {
+		key, stopped := c.batched.Get()
+		if stopped {
+			return
+		}
+		c.batched.Done(key)
+		c.policies.Add(key)
+	}
 }
 
 // work never gives up on a key. A failure has been logged where it happened.

@@ -97,8 +97,8 @@ func TestPods(t *testing.T) {
 			for i, test := range []struct{ after, wait time.Duration }{{time.Minute, 0}, {time.Second / 4, 3 * time.Second / 4}} {
 				r.now = r.now.Add(test.after)
 				r.pod(fmt.Sprint("p", i), fmt.Sprint("10.0.1.", i), "peer: x", "")
-				if wait, due := r.planner.Due(r.now)[keyOfP]; !due || wait != test.wait {
-					r.Errorf("%v after a write, the wait is %v", test.after, wait)
+				if turn, due := r.planner.Due(r.now)[keyOfP]; !due || turn != (plan.Turn{Wait: test.wait}) {
+					r.Errorf("%v after a write, its turn is %+v", test.after, turn)
 				}
 				r.policy("p", fmt.Sprintf("ingress: [{from: %s, ports: [{port: %d}]}]", peers, 80+i))
 				r.sync()
@@ -160,8 +160,8 @@ func TestServices(t *testing.T) {
 			r.policy("p", toPeers(""))
 			r.expect("me >10.0.0.2 >10.96.0.1")
 			r.service("s", "10.96.0.1", portMap{80: 80}, "10.0.0.2", "10.0.0.3")
-			if wait, due := r.planner.Due(r.now)[keyOfP]; !due || wait != 0 {
-				r.Errorf("it is due: %v, in %v", due, wait)
+			if turn := r.planner.Due(r.now)[keyOfP]; !turn.Urgent {
+				r.Errorf("its turn is %+v", turn)
 			}
 			r.restart()
 			r.expect("me >10.0.0.2")

@@ -73,18 +73,26 @@ func New(resolver *resolve.Resolver, options Options) *Planner {
 	}
 }
 
-// Due returns the policies to Plan, each with how long that should wait.
-func (p *Planner) Due(now time.Time) map[Key]time.Duration {
+// Turn says when to Plan a policy.
+type Turn struct {
+	// Urgent means at once. Changes of pods and Services are not, and Wait to share a write.
+	Urgent bool
+	Wait   time.Duration
+}
+
+// Due returns the policies to Plan.
+func (p *Planner) Due(now time.Time) map[Key]Turn {
 	p.advance(now)
 	if len(p.changed) == 0 {
 		return nil
 	}
-	due := make(map[Key]time.Duration, len(p.changed))
+	due := make(map[Key]Turn, len(p.changed))
 	for key, urgent := range p.changed {
-		due[key] = 0
+		turn := Turn{Urgent: urgent}
 		if policy := p.policies[key]; policy != nil && !urgent && !policy.written.IsZero() {
-			due[key] = max(0, policy.written.Add(p.options.BatchPeriod).Sub(now))
+			turn.Wait = max(0, policy.written.Add(p.options.BatchPeriod).Sub(now))
 		}
+		due[key] = turn
 	}
 	p.changed = map[Key]bool{}
 	return due
