@@ -48,9 +48,9 @@ func TestLoadBalancerSync(t *testing.T) {
 	op.run("lb", "sync", "--dry-run").wants(0, "add cp-3 (10.0.0.3:6443); remove 10.0.0.4:6443, 10.0.0.77:6443", "port 443: create listener")
 	equal(t, "writes so far", c.writes.Load(), 0)
 
-	// Another client's change gets in first, until Octavia has answered 409.
+	// Another client's change gets in first, and stays pending until Octavia has answered 409.
 	c.onWrite(func(http.ResponseWriter) bool {
-		if c.conflicts.Load() == 0 {
+		if c.conflicts.Load() == 0 && os.WriteFile(holdFile(), nil, 0o644) == nil {
 			loadbalancers.Update(t.Context(), c.octavia, lb.ID, loadbalancers.UpdateOpts{Description: new("busy")})
 		}
 		return false

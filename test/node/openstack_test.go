@@ -61,6 +61,9 @@ engine = serial
 
 var octaviaProcess *lab.Process
 
+// holdFile keeps Octavia's changes pending for as long as it exists. A 409 removes it.
+func holdFile() string { return filepath.Join(running.Control.Dir, "octavia.hold") }
+
 func startOctavia(t *testing.T) {
 	t.Helper()
 	if octaviaProcess != nil {
@@ -76,7 +79,8 @@ func startOctavia(t *testing.T) {
 	config := filepath.Join(dir, "octavia.conf")
 	lab.Must(t, os.WriteFile(config, fmt.Appendf(nil, octaviaConfig, certFile, keyFile), 0o644))
 	// -B: root must not leave files in the user's cache.
-	octaviaProcess, err = running.Control.Start("octavia", "env", "PYTHONPATH="+pythonPath, "/usr/bin/python3", "-B", "testdata/serve_octavia.py", "--config-file="+config)
+	octaviaProcess, err = running.Control.Start("octavia", "env", "PYTHONPATH="+pythonPath, "HOLD="+holdFile(),
+		"/usr/bin/python3", "-B", "testdata/serve_octavia.py", "--config-file="+config)
 	lab.Must(t, err)
 }
 
@@ -112,6 +116,7 @@ func newCloud(t *testing.T) *cloud {
 		switch {
 		case response.StatusCode == http.StatusConflict:
 			c.conflicts.Add(1)
+			return os.RemoveAll(holdFile())
 		case response.Request.Method != http.MethodGet:
 			c.writes.Add(1)
 		}

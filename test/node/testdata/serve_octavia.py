@@ -1,4 +1,5 @@
 """Runs Octavia's API and its worker in one process, where they need no broker."""
+import os
 import sys
 import threading
 import time
@@ -19,7 +20,7 @@ database = threading.Lock()  # SQLite takes one writer.
 
 
 class Worker:
-    """Starts each job late, so that clients meet the pending states."""
+    """Starts each job late, so that clients meet the pending states, and none while the file $HOLD exists."""
     jobs = endpoints.Endpoints()
     target = jobs.target
 
@@ -28,6 +29,8 @@ class Worker:
 
         def run(*args, **kwargs):
             time.sleep(0.1)
+            while os.path.exists(os.environ['HOLD']):
+                time.sleep(0.05)
             with database:
                 job(*args, **kwargs)
         return run
