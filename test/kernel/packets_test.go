@@ -107,23 +107,23 @@ func TestUnreadableHeadersAreDropped(t *testing.T) {
 	onEachSite(t, func(t *testing.T, s *site) {
 		enforce(t, serversIngress, toServer(s, s, lab.UDP)...)
 		trial := newTrial(t)
-		for name, frame := range map[string]func(wire) []byte{
-			"a chain that is cut short": func(w wire) []byte { return w.ip(unix.IPPROTO_DSTOPTS, padding(unix.IPPROTO_DSTOPTS)) },
-			"a chain of 20 headers": func(w wire) []byte {
-				return w.ip(unix.IPPROTO_DSTOPTS, bytes.Repeat(padding(unix.IPPROTO_DSTOPTS), 19), padding(tcp), w.tcp(80, syn|fin))
-			},
-		} {
-			// The bare pod has no guard in front of the verdict.
-			for _, sender := range []*lab.Pod{s.client, s.bare} {
-				for _, receiver := range []*lab.Pod{s.server, s.open} {
-					w := wireBetween(t, sender, receiver, lab.IPv6)
-					if sender == s.bare {
-						w.from = s.client.Addr(lab.IPv6)
-					}
-					trial.want(fmt.Sprintf("%s from %s to %s", name, sender, receiver), w.mark, receiver, sender == s.bare && receiver == s.open)
-					trial.send(sender, frame(w))
-				}
+		chain := func(w wire, headers int) []byte {
+			return w.ip(unix.IPPROTO_DSTOPTS, bytes.Repeat(padding(unix.IPPROTO_DSTOPTS), headers-1), padding(tcp), w.tcp(80, syn|fin))
+		}
+		// The bare pod has no guard in front of the verdict.
+		for _, sender := range []*lab.Pod{s.client, s.bare} {
+			try := func(name string, receiver *lab.Pod, arrives bool, frame func(wire) []byte) {
+				w := wireBetween(t, sender, receiver, lab.IPv6)
+				w.from = s.client.Addr(lab.IPv6)
+				trial.want(fmt.Sprintf("%s from %s to %s", name, sender, receiver), w.mark, receiver, arrives)
+				trial.send(sender, frame(w))
 			}
+			cutShort := func(w wire) []byte { return w.ip(unix.IPPROTO_DSTOPTS, padding(unix.IPPROTO_DSTOPTS)) }
+			try("a chain that is cut short", s.open, sender == s.bare, cutShort)
+			try("a chain that is cut short", s.server, false, cutShort)
+			// Recent kernels drop more than 12 themselves, so 12 has to show that the path works.
+			try("a chain of 12 headers", s.server, true, func(w wire) []byte { return chain(w, 12) })
+			try("a chain of 13 headers", s.server, false, func(w wire) []byte { return chain(w, 13) })
 		}
 		trial.check()
 	})
