@@ -55,10 +55,7 @@ func New(config *rest.Config) (*Clients, error) {
 	networking, networkingErr := networkingclient.NewForConfig(builtIn)
 	policy, policyErr := policyclient.NewForConfig(config)
 	picket, picketErr := picketclient.NewForConfig(config)
-	// AWS's format takes many small writes, which cost less without HTTP/2's framing.
-	plain := rest.CopyConfig(config)
-	plain.NextProtos = []string{"http/1.1"}
-	aws, awsErr := awsclient.NewForConfig(plain)
+	aws, awsErr := awsclient.NewForConfig(config)
 	metadata, metadataErr := metadata.NewForConfig(config)
 	if err := errors.Join(metadataErr, coreErr, discoveryErr, networkingErr, policyErr, picketErr, awsErr); err != nil {
 		return nil, err

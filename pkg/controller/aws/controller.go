@@ -79,6 +79,7 @@ type Controller struct {
 	reading types.NamespacedName
 }
 
+// newQueue gives metrics, and the timer behind them, only to a queue with a name.
 func newQueue[T comparable](name string) workqueue.TypedRateLimitingInterface[T] {
 	retries := workqueue.NewTypedItemExponentialFailureRateLimiter[T](20*time.Millisecond, 5*time.Second)
 	return workqueue.NewTypedRateLimitingQueueWithConfig(retries, workqueue.TypedRateLimitingQueueConfig[T]{Name: name})
@@ -87,8 +88,8 @@ func newQueue[T comparable](name string) workqueue.TypedRateLimitingInterface[T]
 // New returns a controller that has made no request yet.
 func New(config *rest.Config, options Options) (*Controller, error) {
 	c := &Controller{
-		options: options, policies: newQueue[plan.Key]("policies"), batched: newQueue[plan.Key]("batches"),
-		finalized: newQueue[types.NamespacedName]("finalizers"), unread: newQueue[types.NamespacedName]("reads"),
+		options: options, policies: newQueue[plan.Key]("policies"), batched: newQueue[plan.Key](""),
+		finalized: newQueue[types.NamespacedName](""), unread: newQueue[types.NamespacedName](""),
 		hub: feed.NewHub(), resolver: resolve.New(), holders: map[types.NamespacedName]int{},
 	}
 	c.planner = plan.New(c.resolver, plan.Options{ChunkSize: options.ChunkSize, BatchPeriod: options.BatchPeriod})
