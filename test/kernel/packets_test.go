@@ -49,6 +49,7 @@ var oddPackets = []struct {
 	{"ports beyond the packet's length", lab.Families, true, func(w wire, port int) [][]byte {
 		return one(append(w.ip(udp, w.udp(port)[:2]), w.udp(port)[2:]...))
 	}},
+	{"a pod's own ESP", lab.Families, true, func(w wire, port int) [][]byte { return one(w.ip(unix.IPPROTO_ESP, w.udp(port))) }},
 
 	{"IP options", onlyIPv4, false, func(w wire, port int) [][]byte { return one(w.ipv4(udp, 0, decoyOptions, w.udp(port))) }},
 	{"IP options on an invalid segment", onlyIPv4, false, func(w wire, port int) [][]byte {

@@ -27,6 +27,7 @@ var modules = []string{
 	"libcrc32c", "nf_defrag_ipv4", "nf_defrag_ipv6", "nf_conntrack", "nfnetlink", "nf_conntrack_netlink",
 	"nf_tables", "nft_ct", "nf_flow_table", "nf_flow_table_inet",
 	"udp_tunnel", "ip6_udp_tunnel", "sctp", "ip_vs", "ip_vs_rr",
+	"crypto_null", "authenc", "xfrm_algo", "xfrm_user", "esp4", "esp6",
 }
 
 func modulePath(name string) string { return "/modules/" + name + moduleSuffix }

@@ -101,6 +101,13 @@ static __noinline bool read_untracked(struct sk_buff *skb, bool ipv6, struct eve
 	return true;
 }
 
+// What the node wraps in IPsec keeps the input interface of the pod's packet
+// inside, which has been judged. Only the address tells whose the wrapper is.
+static __always_inline bool ipsec(const struct event *event)
+{
+	return event->protocol == PROTO_ESP || event->connection.service == service(PROTO_UDP, bpf_htons(PORT_ESP_IN_UDP));
+}
+
 static __always_inline bool either_denies(const __u32 *matches)
 {
 	return denies(matches[EGRESS]) || denies(matches[INGRESS]);
@@ -131,7 +138,7 @@ static __always_inline int filter(struct bpf_nf_ctx *ctx, bool ipv6)
 	bool leaving = ctx->state->hook == NF_INET_POST_ROUTING;
 	unsigned long nfct = skb->_nfct, ct = nfct & ~CT_INFO_MASK;
 	bool reply = ct && (nfct & CT_INFO_MASK) >= CT_INFO_FIRST_REPLY;
-	__u32 in = skb->skb_iif, out = 0;
+	__u32 in = skb->skb_iif, out = 0, sender;
 	struct allowed *entry = NULL;
 	struct event event = {};
 	struct view view;
@@ -150,8 +157,13 @@ static __always_inline int filter(struct bpf_nf_ctx *ctx, bool ipv6)
 		out = skb->dev->ifindex;
 	type = BPF_CORE_READ_BITFIELD(skb, pkt_type);
 	event.connection.flooded = type == PACKET_BROADCAST || type == PACKET_MULTICAST;
-	event.connection.client_device = reply ? out : in;
-	event.connection.server_device = reply ? in : out;
+	// On its way into IPsec a packet has no output interface yet, and must not
+	// pass for one that a pod sends to itself. The address tells that too.
+	if (out == in && !event.connection.flooded)
+		out = 0;
+	sender = ipsec(&event) ? 0 : in;
+	event.connection.client_device = reply ? out : sender;
+	event.connection.server_device = reply ? sender : out;
 	event.opening = !ct || (nfct & CT_INFO_MASK) == CT_INFO_NEW;
 
 	if (!open_view(&view))
