@@ -75,7 +75,12 @@ func (p *Publisher) followPods() {
 		}
 		switch {
 		case b == nil && len(pod.Addrs) > 0:
-			arrivals = append(arrivals, pod)
+			// At takeover a pod waits for the first round to hold all of the sets.
+			if s := p.space(pod.Namespace); s.known && !p.pending.recovers {
+				arrivals = append(arrivals, pod)
+			} else {
+				s.waiting.Insert(pod)
+			}
 		case b == nil:
 			if s := p.spaces[pod.Namespace]; s != nil {
 				s.waiting.Delete(pod)
@@ -93,12 +98,7 @@ func (p *Publisher) followPods() {
 	}
 	slices.SortFunc(arrivals, byName)
 	for _, pod := range arrivals {
-		// At takeover a pod waits for the first round to hold all of the sets.
-		if s := p.space(pod.Namespace); s.known && !p.pending.recovers {
-			p.place(s, pod)
-		} else {
-			s.waiting.Insert(pod)
-		}
+		p.place(p.spaces[pod.Namespace], pod)
 	}
 }
 

@@ -1,7 +1,6 @@
 package publish
 
 import (
-	"cmp"
 	"container/heap"
 	"crypto/sha256"
 	"fmt"
@@ -181,7 +180,10 @@ func (r *record) dequeue() {
 func (q queue) Len() int { return len(q) }
 
 func (q queue) Less(i, j int) bool {
-	return cmp.Or(q[i].at.Compare(q[j].at), strings.Compare(q[i].name, q[j].name)) < 0
+	if order := q[i].at.Compare(q[j].at); order != 0 {
+		return order < 0
+	}
+	return q[i].name < q[j].name
 }
 
 func (q queue) Swap(i, j int) {
