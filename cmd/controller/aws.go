@@ -29,7 +29,7 @@ func addAWSFlags(all *pflag.FlagSet, common *controller.Options) *awsFlags {
 	f.own.BoolVar(&f.options.CheckSwitch, "enable-configmap-check", true, "Work only while kube-system/amazon-vpc-cni has enable-network-policy-controller set to true.")
 	f.own.StringVar(&f.options.Namespace, "watch-namespace", "", "The only namespace to read. Empty means all.")
 	f.own.BoolVar(&f.options.TrustAnnotation, "trust-pod-ip-annotation", false, "Until a pod's status has an address, take it from vpc.amazonaws.com/pod-ips, which the pod's author can write.")
-	f.own.Float64Var(&f.options.PodUpdateQPS, "pod-update-qps", aws.DefaultPodUpdateQPS, "How many policies a second may be rewritten for changes of pods and Services.")
+	f.own.Float64Var(&f.options.PodUpdateQPS, "pod-update-qps", aws.DefaultPodUpdateQPS, "How many policies a second may be rewritten for peers and Services that come and go.")
 	f.own.BoolVar(&common.Election.LeaderElect, "enable-leader-election", true, "The same as --leader-elect.")
 	f.own.StringVar(&f.options.Election.ResourceName, "leader-election-id", aws.LeaseName, "The same as --leader-elect-resource-name.")
 	f.own.StringVar(&f.options.Election.ResourceNamespace, "leader-election-namespace", "", "The same as --leader-elect-resource-namespace.")

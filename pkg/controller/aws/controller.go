@@ -49,7 +49,7 @@ type Options struct {
 	CheckSwitch bool
 	// TrustAnnotation takes a pod's address from the VPC CNI's annotation until its status has one.
 	TrustAnnotation bool
-	// PodUpdateQPS is how many policies a second may be rewritten for changes of pods and Services.
+	// PodUpdateQPS is how many policies a second may be rewritten for peers and Services that come and go.
 	PodUpdateQPS float64
 }
 
@@ -181,10 +181,10 @@ func (c *Controller) lead(ctx context.Context) error {
 		due, wake, policies := c.planner.Due(time.Now()), c.planner.Wake(), c.planner.Policies()
 		c.hub.Unlock()
 		for key, turn := range due {
-			if turn.Urgent {
-				c.policies.Add(key)
-			} else {
+			if turn.Paced {
 				c.batched.AddAfter(key, turn.Wait)
+			} else {
+				c.policies.AddAfter(key, turn.Wait)
 			}
 		}
 		metrics.Observe(publish.Stats{Leading: true, Policies: policies, Backlog: c.policies.Len() + c.batched.Len()})

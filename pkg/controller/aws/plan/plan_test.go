@@ -97,7 +97,7 @@ func TestPods(t *testing.T) {
 			for i, test := range []struct{ after, wait time.Duration }{{time.Minute, 0}, {time.Second / 4, 3 * time.Second / 4}} {
 				r.now = r.now.Add(test.after)
 				r.pod(fmt.Sprint("p", i), fmt.Sprint("10.0.1.", i), "peer: x", "")
-				if turn, due := r.planner.Due(r.now)[keyOfP]; !due || turn != (plan.Turn{Wait: test.wait}) {
+				if turn, due := r.planner.Due(r.now)[keyOfP]; !due || turn != (plan.Turn{Wait: test.wait, Paced: true}) {
 					r.Errorf("%v after a write, its turn is %+v", test.after, turn)
 				}
 				r.policy("p", fmt.Sprintf("ingress: [{from: %s, ports: [{port: %d}]}]", peers, 80+i))
@@ -160,7 +160,7 @@ func TestServices(t *testing.T) {
 			r.policy("p", toPeers(""))
 			r.expect("me >10.0.0.2 >10.96.0.1")
 			r.service("s", "10.96.0.1", portMap{80: 80}, "10.0.0.2", "10.0.0.3")
-			if turn := r.planner.Due(r.now)[keyOfP]; !turn.Urgent {
+			if turn := r.planner.Due(r.now)[keyOfP]; turn != (plan.Turn{}) {
 				r.Errorf("its turn is %+v", turn)
 			}
 			r.restart()
@@ -186,6 +186,26 @@ func TestServices(t *testing.T) {
 			r.expect("me >10.0.0.2")
 		},
 	})
+}
+
+func TestWhatClosesDoesNotWaitForTheWriteBudget(t *testing.T) {
+	r := newRig(t, plan.Options{})
+	r.policy("p", "podSelector: {matchLabels: {app: x}}, ingress: [{from: [{podSelector: {matchLabels: {peer: x}}}]}]")
+	for _, change := range []struct {
+		what, name, ip, labels string
+		paced                  bool
+	}{
+		{"a new target", "a", "10.0.0.2", "app: x", false},
+		{"a new peer", "b", "10.0.0.3", "peer: x", true},
+		{"a peer that loses its label", "b", "10.0.0.3", "", false},
+	} {
+		r.sync()
+		r.pod(change.name, change.ip, change.labels, "")
+		if turn, due := r.planner.Due(r.now)[keyOfP]; !due || turn.Paced != change.paced {
+			t.Errorf("%s: due is %t, and its turn is %+v", change.what, due, turn)
+		}
+		r.restart()
+	}
 }
 
 func TestNamedPorts(t *testing.T) {

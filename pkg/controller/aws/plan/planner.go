@@ -43,10 +43,20 @@ type Planner struct {
 	siblings map[types.NamespacedName]*siblings
 	services
 	store
-	// changed holds the policies whose objects may be out of date, and whether
-	// that is urgent.
-	changed map[Key]bool
+	// changed holds the policies whose objects may be out of date.
+	changed map[Key]urgency
 }
+
+// urgency is how long a change may wait for its write.
+type urgency int
+
+const (
+	// routine changes wait for the batch period, and then for the write budget.
+	routine urgency = iota
+	// closing changes leave something open, so they wait for the batch period alone.
+	closing
+	urgent
+)
 
 // podSet is the pods of one selection, and the policies that make it.
 type podSet struct {
@@ -68,16 +78,17 @@ func New(resolver *resolve.Resolver, options Options) *Planner {
 	resolver.Track()
 	return &Planner{
 		resolver: resolver, options: options, services: newServices(), store: newStore(),
-		policies: map[Key]*policy{}, sets: map[v1alpha1.SetID]*podSet{}, pods: map[*resolve.Pod]podState{}, changed: map[Key]bool{},
+		policies: map[Key]*policy{}, sets: map[v1alpha1.SetID]*podSet{}, pods: map[*resolve.Pod]podState{}, changed: map[Key]urgency{},
 		siblings: map[types.NamespacedName]*siblings{},
 	}
 }
 
 // Turn says when to Plan a policy.
 type Turn struct {
-	// Urgent means at once. Changes of pods and Services are not, and Wait to share a write.
-	Urgent bool
-	Wait   time.Duration
+	// Wait lets changes of pods and Services share a write.
+	Wait time.Duration
+	// Paced says that it then waits for the write budget too.
+	Paced bool
 }
 
 // Due returns the policies to Plan.
@@ -87,19 +98,19 @@ func (p *Planner) Due(now time.Time) map[Key]Turn {
 		return nil
 	}
 	due := make(map[Key]Turn, len(p.changed))
-	for key, urgent := range p.changed {
-		turn := Turn{Urgent: urgent}
-		if policy := p.policies[key]; policy != nil && !urgent && !policy.written.IsZero() {
+	for key, level := range p.changed {
+		turn := Turn{Paced: level == routine}
+		if policy := p.policies[key]; policy != nil && level != urgent && !policy.written.IsZero() {
 			turn.Wait = max(0, policy.written.Add(p.options.BatchPeriod).Sub(now))
 		}
 		due[key] = turn
 	}
-	p.changed = map[Key]bool{}
+	p.changed = map[Key]urgency{}
 	return due
 }
 
-func (p *Planner) touch(key Key, urgent bool) {
-	p.changed[key] = p.changed[key] || urgent
+func (p *Planner) touch(key Key, level urgency) {
+	p.changed[key] = max(p.changed[key], level)
 	if policy := p.policies[key]; policy != nil && policy.triggered.IsZero() {
 		policy.triggered = p.now
 	}
@@ -142,7 +153,7 @@ func (p *Planner) followPolicies() (fresh []*policy) {
 				p.sets[selection.Set].users.Insert(next)
 			}
 		}
-		p.touch(key, true)
+		p.touch(key, urgent)
 	}
 	// Last, so that a set that passes from one policy to another keeps its members.
 	for _, old := range superseded {
@@ -184,7 +195,12 @@ func (p *Planner) followPod(pod *resolve.Pod, factsChanged bool) {
 			set.members.Insert(pod)
 		}
 		for policy := range set.users {
-			p.touch(policy.key, false)
+			// A new target is open until it is listed, and a relabelled peer keeps its access.
+			if member && id == policy.subject || !member && len(after.addrs) > 0 {
+				p.touch(policy.key, closing)
+			} else {
+				p.touch(policy.key, routine)
+			}
 		}
 	}
 	for _, addr := range slices.Concat(before.addrs, after.addrs) {

@@ -268,7 +268,11 @@ func (p *Planner) judge(policy *policy, s *service) {
 		return
 	}
 	// Until it is written, the ClusterIP leads to a backend that the policy forbids.
-	p.touch(policy.key, now.partial && len(before.entries) > 0)
+	if now.partial && len(before.entries) > 0 {
+		p.touch(policy.key, urgent)
+	} else {
+		p.touch(policy.key, routine)
+	}
 	if len(now.entries) == 0 && !now.partial {
 		delete(policy.services, s)
 		s.users.Delete(policy)

@@ -63,7 +63,7 @@ func (p *Planner) countSibling(pod *resolve.Pod, before, after podState) {
 		}
 		for policy := range set.users {
 			if policy.subject == id {
-				p.touch(policy.key, false)
+				p.touch(policy.key, routine)
 			}
 		}
 	}

@@ -183,7 +183,7 @@ func (p *Planner) sight(name types.NamespacedName, version uint64, seen *Chunk) 
 	p.set(name, seen)
 	for _, chunk := range [...]*Chunk{old, seen} {
 		if chunk != nil {
-			p.touch(chunk.key, true)
+			p.touch(chunk.key, urgent)
 		}
 	}
 }
