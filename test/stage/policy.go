@@ -10,6 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/util/retry"
 	"sigs.k8s.io/network-policy-api/apis/v1beta1"
@@ -34,7 +35,7 @@ func (s *Scene) Policy(key, spec string) scenario.Object {
 
 const DenyAll = "policyTypes: [Ingress, Egress]"
 
-var clusterPolicies = v1beta1.SchemeGroupVersion.WithResource("clusternetworkpolicies")
+var clusterPolicies = schema.GroupVersion(v1beta1.GroupVersion).WithResource("clusternetworkpolicies")
 
 func (s *Scene) apiFor(policy scenario.Object) (api dynamic.ResourceInterface, apiVersion, kind string) {
 	if policy.GetNamespace() == "" {

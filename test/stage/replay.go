@@ -117,12 +117,12 @@ func (r *Replay) applyPod(ctx context.Context, event scenario.Event, want *corev
 		_, err := r.Lab.Client.CoreV1().Pods(want.Namespace).Patch(ctx, want.Name, types.JSONPatchType, r.metadataPatch(want), metav1.PatchOptions{})
 		r.Must(err)
 	}
-	switch phase := want.Status.Phase; {
-	case phase == pod.Object.Status.Phase:
+	switch phase := want.Status.Phase; phase {
+	case pod.Object.Status.Phase:
 		if want.DeletionTimestamp != nil && phase == corev1.PodRunning {
 			r.Must(pod.Terminate(ctx))
 		}
-	case phase == corev1.PodRunning:
+	case corev1.PodRunning:
 		if !want.Spec.HostNetwork {
 			sandbox, err := pod.NewSandbox()
 			r.Must(err)
