@@ -11,6 +11,13 @@ linters:
     - nolintlint
     - unconvert
     - usestdlibvars
+  settings:
+    errcheck:
+      # A bufio.Writer keeps its first error for Flush.
+      exclude-functions:
+        - (*bufio.Writer).Write
+        - (*bufio.Writer).WriteByte
+        - (*bufio.Writer).WriteString
   exclusions:
     generated: strict
     presets:

@@ -122,7 +122,7 @@ func exception(denier *policyv1beta1.ClusterNetworkPolicy, name string, subject 
 		spec.Ingress = append(spec.Ingress, policyv1beta1.ClusterNetworkPolicyIngressRule{Action: rule.Action, From: from, Protocols: rule.Protocols})
 	}
 	return &suggest.Manifest{
-		TypeMeta: metav1.TypeMeta{APIVersion: policyv1beta1.SchemeGroupVersion.String(), Kind: translate.KindClusterNetworkPolicy},
+		TypeMeta: metav1.TypeMeta{APIVersion: policyv1beta1.GroupVersion.String(), Kind: translate.KindClusterNetworkPolicy},
 		Metadata: metav1.ObjectMeta{Name: name}, Spec: spec,
 	}
 }
