@@ -7,10 +7,12 @@ import (
 	"net"
 	"net/netip"
 	"regexp"
+	"runtime"
 	"strings"
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -102,11 +104,26 @@ func TestAnAuditedConnectionIsRecordedOnce(t *testing.T) {
 	inAudit(s, "shop/trial", "podSelector: {matchLabels: {app: db}}")
 	s.Settle()
 	j := openJournal(s)
-	// The last comes after the first one's replies.
-	j.expect(func() {
-		s.Check(stage.Flows{"web db TCP/5432"}, nil)
-		s.Check(stage.Flows{"api db TCP/5432"}, nil)
-	},
+	flow := s.Lab.MustOpenFlow(t, s.Probes(lab.Answered, stage.Flows{"web db TCP/5432 IPv4"})[0])
+	// Each CPU has a cache of its own for the connection to miss.
+	var cpus unix.CPUSet
+	s.Must(unix.SchedGetaffinity(0, &cpus))
+	for cpu, left := 0, cpus.Count(); left > 0; cpu++ {
+		if !cpus.IsSet(cpu) {
+			continue
+		}
+		left--
+		result := make(chan error)
+		go func() {
+			runtime.LockOSThread() // The thread ends with the goroutine.
+			var only unix.CPUSet
+			only.Set(cpu)
+			result <- errors.Join(unix.SchedSetaffinity(0, &only), flow.Check(t.Context(), lab.Answered))
+		}()
+		s.Must(<-result)
+	}
+	// Once a later connection shows, so would the repeats.
+	j.expect(func() { s.Check(stage.Flows{"api db TCP/5432 IPv4"}, nil) },
 		"node-2 would-deny ingress shop/web > shop/db TCP/5432: no policy restricts it; audit: no rule allows it; isolated by NetworkPolicy shop/trial",
 		"node-2 would-deny ingress shop/api > shop/db TCP/5432: no policy restricts it; audit: no rule allows it; isolated by NetworkPolicy shop/trial",
 	)

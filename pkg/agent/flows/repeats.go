@@ -15,7 +15,7 @@ const (
 )
 
 // repeats finds the events that add nothing. The programs report a connection that
-// audit policies would drop whenever it misses their cache, as its first reply does.
+// audit policies would drop whenever it misses their cache, as it does on each CPU.
 // That is how one that was open before the policy comes to light.
 type repeats struct {
 	seen  map[sighting]struct{}
