@@ -3,6 +3,7 @@ package hostnet
 import (
 	"fmt"
 
+	"github.com/containernetworking/plugins/pkg/netlinksafe"
 	"github.com/vishvananda/netlink"
 
 	"picket.dev/picket/pkg/bridgefilter"
@@ -20,7 +21,7 @@ var skippers = map[string]string{"cilium_host": "Cilium", "bpfin.cali": "Calico'
 
 // Survey has the bridges of some veths filtered, and returns the gaps that remain.
 func Survey(veths map[int]bool) ([]Gap, error) {
-	links, err := netlink.LinkList()
+	links, err := netlinksafe.LinkList()
 	if err != nil {
 		return nil, fmt.Errorf("listing interfaces: %w", err)
 	}
