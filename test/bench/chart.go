@@ -13,7 +13,7 @@ const (
 	pairHeight  = 44
 	barHeight   = 14
 	barsLeft    = 340
-	longestBar  = 270
+	longestBar  = 250
 	picketBlue  = "#1565c0"
 	otherGrey   = "#aab2bb"
 )

@@ -124,7 +124,10 @@ func (b *bench) shapes(ctx context.Context) (all []figure, err error) {
 		if err != nil {
 			return nil, err
 		}
-		all = append(all, prefixed(name, pair(figures, "Picket on tenants", usual))...)
+		for _, f := range prefixed(name, pair(figures, "Picket on tenants", usual)) {
+			f.Charted = false // the chart is of rivals
+			all = append(all, f)
+		}
 	}
 	return all, nil
 }
