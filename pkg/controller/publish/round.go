@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	"k8s.io/apimachinery/pkg/labels"
@@ -68,20 +67,13 @@ func (p *Publisher) followPolicies() {
 	}
 }
 
-func byKey(a, b resolve.PolicyKey) int {
-	if a.Namespace != b.Namespace {
-		return strings.Compare(a.Namespace, b.Namespace)
-	}
-	return strings.Compare(a.Name, b.Name)
-}
-
 func (p *Publisher) beginRound() {
 	changes := p.pending
 	p.pending = pending{}
 	p.round = &round{since: changes.since, recovers: changes.recovers, policies: make(map[*record]*revision, len(changes.policies))}
 	// In the order of their writes, which keeps a large round in the CPU's cache.
 	namespaces := sets.List(changes.namespaces)
-	for _, key := range slices.SortedFunc(maps.Keys(changes.policies), byKey) {
+	for _, key := range slices.SortedFunc(maps.Keys(changes.policies), resolve.PolicyKey.Compare) {
 		p.revisePolicy(key)
 	}
 	for _, name := range namespaces {

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"reflect"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
@@ -17,6 +18,18 @@ import (
 
 // PolicyKey names the object that a policy comes from.
 type PolicyKey struct{ Kind, Namespace, Name string }
+
+// Compare orders keys by namespace, name and kind. Unlike cmp.Or it stops at the
+// first difference, which counts when a round sorts every policy.
+func (k PolicyKey) Compare(other PolicyKey) int {
+	switch {
+	case k.Namespace != other.Namespace:
+		return strings.Compare(k.Namespace, other.Namespace)
+	case k.Name != other.Name:
+		return strings.Compare(k.Name, other.Name)
+	}
+	return strings.Compare(k.Kind, other.Kind)
+}
 
 // KeyOf returns the key of a policy's source.
 func KeyOf(source v1alpha1.Source) PolicyKey {

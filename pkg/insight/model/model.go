@@ -108,9 +108,7 @@ func New(inv *inventory.Inventory, options Options) (*Model, error) {
 	for name, set := range m.labels {
 		records["/"+name] = &v1alpha1.PolicyRecord{Spec: v1alpha1.RecordSpec{Type: v1alpha1.RecordNamespace, Namespace: name, NamespaceLabels: set}}
 	}
-	slices.SortFunc(keys, func(a, b resolve.PolicyKey) int {
-		return cmp.Or(strings.Compare(a.Namespace, b.Namespace), strings.Compare(a.Name, b.Name), strings.Compare(a.Kind, b.Kind))
-	})
+	slices.SortFunc(keys, resolve.PolicyKey.Compare)
 	for i, key := range keys {
 		m.Resolved = append(m.Resolved, m.resolver.Policy(key))
 		records[fmt.Sprint(i)] = &v1alpha1.PolicyRecord{Spec: v1alpha1.RecordSpec{Type: v1alpha1.RecordPolicy, Policy: m.Resolved[i]}}
