@@ -14,8 +14,6 @@ import (
 	"picket.dev/picket/test/lab"
 )
 
-const espInUDP = 4500
-
 // acceptESPInUDP does an IKE daemon's part.
 func acceptESPInUDP(t *testing.T, s *site) {
 	lab.Must(t, s.Do(func() error {

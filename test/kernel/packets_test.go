@@ -125,6 +125,9 @@ func TestUnreadableHeadersAreDropped(t *testing.T) {
 			// Recent kernels drop more than 12 themselves, so 12 has to show that the path works.
 			try("a chain of 12 headers", s.server, true, func(w wire) []byte { return chain(w, 12) })
 			try("a chain of 13 headers", s.server, false, func(w wire) []byte { return chain(w, 13) })
+			if sender == s.client {
+				try("a chain of 13 headers", s.open, false, func(w wire) []byte { return chain(w, 13) })
+			}
 		}
 		trial.check()
 	})
@@ -134,6 +137,8 @@ func linkLocal(t *testing.T, pod *lab.Pod) netip.Addr {
 	mac := podLink(t, pod).HardwareAddr
 	return netip.AddrFrom16([16]byte{0xfe, 0x80, 8: mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]})
 }
+
+const espInUDP = 4500
 
 // None of these names its receiver by the address that the cluster knows.
 func TestBroadcastMulticastAndLinkLocalOnABridge(t *testing.T) {
@@ -168,7 +173,8 @@ func TestBroadcastMulticastAndLinkLocalOnABridge(t *testing.T) {
 		trial := newTrial(t)
 		for name, way := range ways {
 			for _, path := range [][2]*lab.Pod{{s.client, s.server}, {s.client, s.open}, {s.open, s.server}} {
-				for _, port := range []int{80, 81} {
+				// A pod must not pass for the node by using IPsec's port.
+				for _, port := range []int{80, 81, espInUDP} {
 					w := way(path[0], path[1])
 					trial.want(fmt.Sprintf("%s from %s to %s, port %d", name, path[0], path[1], port), w.mark, path[1], allowed(path[0], path[1], port))
 					trial.send(path[0], w.datagram(port))
