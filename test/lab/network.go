@@ -129,6 +129,26 @@ func (l *Lab) plugIn(h *Host, number int) error {
 	})
 }
 
+// makeBridge makes a bridged node's bridge, as its pods' gateway. With isGateway
+// the bridge plugin would, but it then sets the bridge's MAC on every ADD. That
+// empties the neighbour table, and now and then loses another pod's packet.
+func (n *Node) makeBridge() error {
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name, attrs.Flags, attrs.HardwareAddr = BridgeName, net.FlagUp, net.HardwareAddr{2, 0, 0, 0, 0, byte(n.index)}
+	bridge := &netlink.Bridge{LinkAttrs: attrs}
+	if err := netlink.LinkAdd(bridge); err != nil {
+		return err
+	}
+	for _, f := range Families {
+		pods := n.PodCIDR(f)
+		gateway := netip.PrefixFrom(pods.Addr().Next(), pods.Bits())
+		if err := netlink.AddrAdd(bridge, &netlink.Addr{IPNet: ipNet(gateway), Flags: unix.IFA_F_NODAD}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // routes maps a host's destinations to the numbers of their gateways. Default
 // routes end at the outside host, which forwards nothing.
 func (l *Lab) routes(number int, f Family) map[netip.Prefix]int {

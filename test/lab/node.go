@@ -86,6 +86,9 @@ func (l *Lab) startNode(index int, options NodeOptions) (*Node, error) {
 		if err != nil {
 			return nil, fmt.Errorf("a bridged node needs `modprobe br_netfilter`: %w", err)
 		}
+		if err := n.Do(n.makeBridge); err != nil {
+			return nil, fmt.Errorf("making %s on %s: %w", BridgeName, n, err)
+		}
 	}
 	return n, n.installCNI()
 }
@@ -140,7 +143,7 @@ func PicketPlugin() Plugin { return Plugin{"type": "picket-cni"} }
 func (n *Node) PrimaryPlugin() Plugin {
 	plugin := Plugin{"type": "ptp", "capabilities": map[string]bool{"ips": true}, "ipam": n.ipam(Families)}
 	if n.Options.Bridged {
-		plugin["type"], plugin["bridge"], plugin["isGateway"], plugin["hairpinMode"] = "bridge", BridgeName, true, true
+		plugin["type"], plugin["bridge"], plugin["hairpinMode"] = "bridge", BridgeName, true
 	}
 	return plugin
 }
