@@ -167,3 +167,87 @@ func TestAnAuditedPolicyIsCutBeforeAnEnforcedOne(t *testing.T) {
 	}
 	n.allows("192.0.2.1 10.0.1.1 81")
 }
+
+// crowd starts so many pods in shop, each with its own number for the port http.
+func (n *node) crowd(count int) {
+	for i := range count {
+		pod := localPod("shop", fmt.Sprint("pod-", i), fmt.Sprint("10.0.2.", i))
+		pod.Ports = []v1alpha1.NamedPort{{Name: "http", Protocol: "TCP", Port: int32(20000 + i)}}
+		n.SetLocal(pod.Name, pod)
+	}
+}
+
+// Each of the tenant's pods needs its own copy of the cluster policy's ports.
+func TestATenantAnswersForItsCopiesOfAClusterPolicy(t *testing.T) {
+	for name, write := range map[string]func(*node){
+		"by port name": func(n *node) {
+			n.policy("shop/named", ingress("action: Accept, allPeers: true, ports: [{name: http}]"))
+		},
+		"by policy": func(n *node) {
+			for i := range 30 {
+				n.policy(fmt.Sprint("shop/own-", i), fmt.Sprintf("subject: {podSelector: {matchLabels: {app: pod-%d}}}, %s", i, ingress(acceptHTTP)))
+			}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newKernelNode(t, Options{Budget: smallBudget})
+			n.crowd(30)
+			n.manyPorts("rail", v1alpha1.ActionDeny, 300)
+			n.manyPorts("vault/larger", v1alpha1.ActionAccept, 500)
+			write(n)
+			n.commit()
+			if cut := n.faulty(); cut == "" || strings.Count(cut, "shop/") != len(n.Faults()) {
+				t.Errorf("these were cut: %s", cut)
+			}
+			n.allows("192.0.2.1 10.0.1.2 1000")
+			n.denies("192.0.2.1 10.0.1.2 600")
+		})
+	}
+}
+
+func TestATenantsPortNamesDoNotMultiplyAnothersRules(t *testing.T) {
+	n := newKernelNode(t, Options{Budget: smallBudget})
+	n.crowd(30)
+	n.policy("shop/named", "egress: {rules: [{action: Accept, pods: [{podSelector: {}, set: none}], ports: [{name: http}]}]}")
+	n.policy("vault/wide", "egress: {rules: [{action: Accept, pods: [{namespaceSelector: {}}], ports: ["+
+		strings.Repeat("{protocol: TCP, first: 80, last: 80},", 500)+"]}]}")
+	if n.commit(); n.faulty() != "" {
+		t.Errorf("these were cut: %s", n.faulty())
+	}
+	n.allows("10.0.1.2 10.0.2.7")
+	n.denies("10.0.1.2 10.0.2.7 81")
+}
+
+func TestAnAuditedPolicyGetsNoEnforcedOneCut(t *testing.T) {
+	trial := func(ports int) string {
+		return "audit: true, " + ingress("action: Accept, allPeers: true, ports: ["+strings.Repeat("{protocol: UDP, first: 1, last: 1},", ports)+"]")
+	}
+	t.Run("of another tenant", func(t *testing.T) {
+		n := newKernelNode(t, Options{Budget: smallBudget})
+		n.manyPorts("vault/large", v1alpha1.ActionAccept, 4000)
+		n.policy("shop/trial", trial(3000))
+		if n.commit(); n.faulty() != "shop/trial" {
+			t.Errorf("these were cut: %s", n.faulty())
+		}
+		n.allows("192.0.2.1 10.0.1.2", "192.0.2.1 10.0.1.1")
+	})
+	// Even with no rules it isolates, which takes a copy of the cluster policy's ports.
+	t.Run("of the cluster", func(t *testing.T) {
+		n := newKernelNode(t, Options{Budget: smallBudget})
+		n.manyPorts("rail", v1alpha1.ActionDeny, 4000)
+		n.policy("shop/trial", "audit: true, ingress: {}")
+		if n.commit(); n.faulty() != "shop/trial" {
+			t.Errorf("these were cut: %s", n.faulty())
+		}
+		n.allows("192.0.2.1 10.0.1.2 81", "192.0.2.1 10.0.1.1 81")
+		n.denies("192.0.2.1 10.0.1.1")
+	})
+	t.Run("and is not cut for one", func(t *testing.T) {
+		n := newKernelNode(t, Options{Budget: smallBudget})
+		n.manyPorts("vault/huge", v1alpha1.ActionAccept, 7000)
+		n.policy("shop/trial", trial(10))
+		if n.commit(); n.faulty() != "vault/huge" {
+			t.Errorf("these were cut: %s", n.faulty())
+		}
+	})
+}

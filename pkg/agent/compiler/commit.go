@@ -59,7 +59,7 @@ func (c *Compiler) Commit() (Result, error) {
 
 	newRules := result.Switched || c.generation == nil
 	for l := range c.changedLocals {
-		newRules = newRules || slices.ContainsFunc(l.profiles(), func(p *profile) bool { return !c.generation.has(p) })
+		newRules = newRules || slices.ContainsFunc(l.profiles(withAudit), func(p *profile) bool { return !c.generation.has(p) })
 	}
 	// New rules and moved peers must take effect at the same instant, and only
 	// a new image can do that.
@@ -127,7 +127,7 @@ func (c *Compiler) refreshLocals(fresh *news) (switched bool) {
 // reports false, with some steps not taken, if the image has to be rebuilt.
 func (c *Compiler) update(newRules bool) bool {
 	if newRules {
-		if !c.addGeneration(everyPolicy) || !c.image.Live() {
+		if !c.addGeneration(withAudit, everyPolicy) || !c.image.Live() {
 			return false
 		}
 		c.publish()
@@ -219,10 +219,10 @@ func (c *Compiler) vacate(l *local) {
 
 // addGeneration compiles the chosen policies' local rules into the image, for
 // publish. It reports false if they are over budget.
-func (c *Compiler) addGeneration(chosen func(*policy) bool) bool {
+func (c *Compiler) addGeneration(audit bool, chosen func(*policy) bool) bool {
 	var profiles []*profile
 	for _, l := range c.locals {
-		profiles = append(profiles, l.profiles()...)
+		profiles = append(profiles, l.profiles(audit)...)
 	}
 	g := newGeneration(c.image, profiles, chosen, c.options.Budget)
 	if c.generation = g; !g.chargeTolls(g.tolled, len(c.namespaces)+len(c.locals)) {
@@ -282,15 +282,8 @@ func (c *Compiler) rebuild() error {
 		}
 	}
 	addresses := len(c.claims) + len(c.localsAt)
-	loads := map[string]*load{}
-	for {
-		c.image = table.NewImage(c.image, table.HashWords(addresses)+minSpareWords)
-		if c.addGeneration(everyPolicy) {
-			break
-		}
-		if err := c.cutHeaviest(loads); err != nil {
-			return err
-		}
+	if err := c.fit(table.HashWords(addresses) + minSpareWords); err != nil {
+		return err
 	}
 	ruleWords := c.image.Len()
 	c.root.Addresses, c.root.Devices = c.image.AddHash(addresses), c.image.AddHash(2*len(c.locals))

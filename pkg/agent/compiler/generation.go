@@ -37,6 +37,9 @@ type generation struct {
 
 	// work counts the steps and words spent, against the budget.
 	work, budget int
+	// tenantTables is the work of the port tables that hold each tenant's rules.
+	// Those repeat the cluster policies' ports, which the tenant answers for.
+	tenantTables map[string]int
 }
 
 type ruleID int32
@@ -64,7 +67,7 @@ func newGeneration(image *table.Image, profiles []*profile, chosen func(*policy)
 		numbers: map[string]table.Profile{}, inNamespace: map[string][]*peer{}, inSet: map[v1alpha1.SetID][]*peer{},
 		scopes: map[string]scope{}, named: map[string]bool{}, egressNames: portNames{},
 		classes: map[string]table.Offset{}, rows: map[string]table.Offset{},
-		portTables: map[string]table.Offset{}, namedBlocks: map[string]table.Offset{},
+		portTables: map[string]table.Offset{}, namedBlocks: map[string]table.Offset{}, tenantTables: map[string]int{},
 	}
 	users := map[*policy]*[2][]table.Profile{}
 	var policies []*policy
@@ -150,6 +153,17 @@ func (g *generation) overBudget() bool { return g.work > g.budget }
 func (g *generation) charge(id ruleID, work int) {
 	g.work += work
 	g.rules[id].cost += work
+}
+
+// chargeTenant notes the work of a port table. Its rules are one profile's, and
+// so at most one tenant's.
+func (g *generation) chargeTenant(rules []ruleID, work int) {
+	for _, id := range rules {
+		if author := g.rules[id].policy.author(); author != administrators {
+			g.tenantTables[author] += work
+			return
+		}
+	}
 }
 
 // chargeTolls pays in advance for some uses of each peer, and reports whether

@@ -160,8 +160,15 @@ func (c *Compiler) reprofile(l *local) (changed bool) {
 	return changed
 }
 
-func (l *local) profiles() []*profile {
-	return slices.DeleteFunc(slices.Concat(l.enforced[:], l.audited[:]), func(p *profile) bool { return p == nil })
+// Whether the audited profiles are wanted beside the enforced ones.
+const withAudit, withoutAudit = true, false
+
+func (l *local) profiles(audit bool) []*profile {
+	all := slices.Clone(l.enforced[:])
+	if audit {
+		all = append(all, l.audited[:]...)
+	}
+	return slices.DeleteFunc(all, func(p *profile) bool { return p == nil })
 }
 
 // traitsOf returns a local pod as a peer. Until it is published it is in no set.

@@ -28,6 +28,20 @@ func rulesKey(rules []ruleID, ports []v1alpha1.NamedPort) []byte {
 	return appendPorts(key, ports)
 }
 
+// portsNamedBy drops the ports that none of some rules asks for, or one author's
+// names would multiply the tables of another's rules.
+func (g *generation) portsNamedBy(rules []ruleID, ports []v1alpha1.NamedPort) []v1alpha1.NamedPort {
+	if len(ports) == 0 {
+		return nil
+	}
+	names := portNames{}
+	for _, id := range rules {
+		g.charge(id, len(g.rules[id].names))
+		names.add(g.rules[id].rule)
+	}
+	return names.filter(ports)
+}
+
 // row writes, for each profile, the port table of those among some rules that it
 // has. The rules are in order, and peerPorts are the named ports of their peer.
 func (g *generation) row(rules []ruleID, peerPorts []v1alpha1.NamedPort) table.Offset {
@@ -37,6 +51,7 @@ func (g *generation) row(rules []ruleID, peerPorts []v1alpha1.NamedPort) table.O
 	for _, id := range rules {
 		g.charge(id, 1)
 	}
+	peerPorts = g.portsNamedBy(rules, peerPorts)
 	return once(g.rows, rulesKey(rules, peerPorts), func() table.Offset {
 		byProfile := map[table.Profile][]ruleID{}
 		var numbers []table.Profile
@@ -58,7 +73,9 @@ func (g *generation) row(rules []ruleID, peerPorts []v1alpha1.NamedPort) table.O
 			if profile := g.profiles[number]; profile.direction == table.Ingress {
 				ports = profile.ports
 			}
+			before := g.work
 			steps.From(uint64(number), uint64(g.portTable(byProfile[number], ports)))
+			g.chargeTenant(byProfile[number], g.work-before)
 			steps.From(uint64(number)+1, 0)
 		}
 		return g.image.AddSteps(&steps)
@@ -67,6 +84,7 @@ func (g *generation) row(rules []ruleID, peerPorts []v1alpha1.NamedPort) table.O
 
 // portTable writes the first Admin match and the first lower match at each port.
 func (g *generation) portTable(rules []ruleID, ports []v1alpha1.NamedPort) table.Offset {
+	ports = g.portsNamedBy(rules, ports)
 	return once(g.portTables, rulesKey(rules, ports), func() table.Offset {
 		type stroke struct {
 			interval
