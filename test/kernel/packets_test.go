@@ -2,6 +2,7 @@ package kernel
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"net"
 	"net/netip"
@@ -139,6 +140,34 @@ func linkLocal(t *testing.T, pod *lab.Pod) netip.Addr {
 }
 
 const espInUDP = 4500
+
+// Nothing keeps link-local addresses apart, so none may tell whose a packet is.
+func TestAPodDoesNotPassForAnotherByItsLinkLocalAddress(t *testing.T) {
+	needCluster(t)
+	s := &bridged
+	borrowed := linkLocal(t, s.client)
+	twin := s.newPod("shop", "twin")
+	sandbox, err := twin.NewSandbox()
+	lab.Must(t, err)
+	sandbox.Runtime.Args = append(sandbox.Runtime.Args, [2]string{"MAC", podLink(t, s.client).HardwareAddr.String()})
+	lab.Must(t, twin.Start(t.Context()))
+	t.Cleanup(func() { lab.Must(t, twin.Remove(context.Background())) })
+
+	try := func(t *testing.T, allowed *lab.Pod) {
+		trial := newTrial(t)
+		for _, sender := range []*lab.Pod{twin, s.client} {
+			w := wireBetween(t, sender, s.server, lab.IPv6)
+			w.from = borrowed
+			trial.want(fmt.Sprint("from ", sender), w.mark, s.server, allowed == nil || sender == allowed)
+			trial.send(sender, w.datagram(espInUDP))
+		}
+		trial.check()
+	}
+	try(t, nil)
+	enforce(t, "podSelector: {matchLabels: {app: server}}, ingress: [{from: [{podSelector: {matchLabels: {app: client}}}]}]",
+		lab.Probe{From: s.open, To: s.server, Protocol: lab.UDP, Port: espInUDP, Want: lab.Dropped})
+	try(t, s.client)
+}
 
 // None of these names its receiver by the address that the cluster knows.
 func TestBroadcastMulticastAndLinkLocalOnABridge(t *testing.T) {

@@ -22,23 +22,6 @@ struct arp_header {
 	__be32 sender_ip;
 } __attribute__((packed));
 
-struct sender {
-	__u64 image;
-	__u32 device;
-	__u64 link; // the MAC, flags and the number of addresses
-};
-
-static __always_inline bool owns_address(const struct sender *sender, struct address address)
-{
-	__u32 count = sender->link >> 56, at = sender->device + DEVICE_ADDRESSES;
-
-#pragma nounroll
-	for (__u32 i = 0; i < MAX_DEVICE_ADDRESSES && i < count; i++, at += 2)
-		if (word(sender->image, at + 1) == address.low && word(sender->image, at) == address.high)
-			return true;
-	return false;
-}
-
 // A forged MAC matters only on a bridge, which would learn it and hand over
 // another pod's frames.
 static __always_inline bool owns_mac(const struct sender *sender, __be16 first, __be16 second, __be16 third)
@@ -103,12 +86,9 @@ static __always_inline bool honest(struct __sk_buff *skb)
 
 	if ((void *)(ethernet + 1) > (void *)(long)skb->data_end || !open_view(&view))
 		return false;
-	sender.image = view.image;
-	sender.device = find(&view, ROOT_DEVICES, 0, skb->ifindex);
 	// A bridge keeps tagged frames, and other protocols, from netfilter.
-	if (!sender.device || skb->vlan_present)
+	if (!find_sender(&view, skb->ifindex, &sender) || skb->vlan_present)
 		return false;
-	sender.link = word(view.image, sender.device + DEVICE_LINK);
 	type = ethernet->type;
 	if (sender.link & DEVICE_FORWARDS)
 		return type == bpf_htons(ETHER_IPV4) || type == bpf_htons(ETHER_IPV6) || type == bpf_htons(ETHER_ARP);

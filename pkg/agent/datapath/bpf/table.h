@@ -104,6 +104,35 @@ static __always_inline __u32 find(const struct view *view, __u32 field, __u64 hi
 	return probe(view->image, table, slot, high, low, &found) ? found : find_further(view->image, table, slot, high, low);
 }
 
+// A sender is a local pod's interface.
+struct sender {
+	__u64 image;
+	__u32 device;
+	__u64 link; // the MAC, flags and the number of addresses
+};
+
+// find_sender returns false for an interface that is no pod's.
+static __always_inline bool find_sender(const struct view *view, __u32 ifindex, struct sender *sender)
+{
+	sender->image = view->image;
+	sender->device = find(view, ROOT_DEVICES, 0, ifindex);
+	if (!sender->device)
+		return false;
+	sender->link = word(view->image, sender->device + DEVICE_LINK);
+	return true;
+}
+
+static __always_inline bool owns_address(const struct sender *sender, struct address address)
+{
+	__u32 count = sender->link >> 56, at = sender->device + DEVICE_ADDRESSES;
+
+#pragma nounroll
+	for (__u32 i = 0; i < MAX_DEVICE_ADDRESSES && i < count; i++, at += 2)
+		if (word(sender->image, at + 1) == address.low && word(sender->image, at) == address.high)
+			return true;
+	return false;
+}
+
 // step_at returns the value of the last step that starts at or below a key.
 static __always_inline __u64 step_at(__u64 image, __u32 steps, __u64 key)
 {

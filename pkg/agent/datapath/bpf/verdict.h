@@ -101,11 +101,16 @@ static __noinline bool read_untracked(struct sk_buff *skb, bool ipv6, struct eve
 	return true;
 }
 
-// What the node wraps in IPsec keeps the input interface of the pod's packet
-// inside, which has been judged. Only the address tells whose the wrapper is.
 static __always_inline bool ipsec(const struct event *event)
 {
 	return event->protocol == PROTO_ESP || event->connection.service == service(PROTO_UDP, bpf_htons(PORT_ESP_IN_UDP));
+}
+
+static __noinline bool sent_by_pod(const struct view *view, __u32 ifindex, const struct address *source)
+{
+	struct sender sender;
+
+	return find_sender(view, ifindex, &sender) && owns_address(&sender, *source);
 }
 
 static __always_inline bool either_denies(const __u32 *matches)
@@ -161,13 +166,17 @@ static __always_inline int filter(struct bpf_nf_ctx *ctx, bool ipv6)
 	// pass for one that a pod sends to itself. The address tells that too.
 	if (out == in && !event.connection.flooded)
 		out = 0;
-	sender = ipsec(&event) ? 0 : in;
+	if (!open_view(&view))
+		return NF_ACCEPT; // never: programs are attached after their image
+	// What the node wraps in IPsec keeps the input interface of the pod's packet
+	// inside, which has been judged. Only the address tells whose the wrapper is.
+	sender = in;
+	if (ipsec(&event) && !sent_by_pod(&view, in, reply ? &event.connection.server : &event.connection.client))
+		sender = 0;
 	event.connection.client_device = reply ? out : sender;
 	event.connection.server_device = reply ? sender : out;
 	event.opening = !ct || (nfct & CT_INFO_MASK) == CT_INFO_NEW;
 
-	if (!open_view(&view))
-		return NF_ACCEPT; // never: programs are attached after their image
 	// Only received packets use the cache. They run with softirqs off, so
 	// nothing on this CPU can interleave with them and tear an entry.
 	if (in)
