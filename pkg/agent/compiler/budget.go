@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"maps"
+	"math"
 	"slices"
 
 	"picket.dev/picket/pkg/agent/table"
@@ -47,7 +48,7 @@ func (c *Compiler) fit(imageWords int) error {
 		// Even with no rules of its own, an audit takes a copy of the enforced ones.
 		for _, l := range c.locals {
 			for _, p := range l.subjectOf {
-				if !c.enforces(p) && p.fault == nil {
+				if c.audits(p) {
 					p.heavy = true
 					p.fail(ErrTooLarge)
 				}
@@ -58,14 +59,15 @@ func (c *Compiler) fit(imageWords int) error {
 	return nil
 }
 
+// audits reports whether a policy is on trial with its own rules.
+func (c *Compiler) audits(p *policy) bool { return !c.enforces(p) && p.fault == nil }
+
 // load is what one author's policies cost with no others present. Their share
 // of the whole would not show who is at fault, since one author's many blocks
 // make many rows for everyone's rules.
 type load struct {
 	work int
-	// policies are those that cost anything, costliest first.
-	policies []*policy
-	// cuttable are those among them that are being fitted.
+	// cuttable are those being fitted that cost anything, costliest first.
 	cuttable []*policy
 	// cut counts those that have been.
 	cut int
@@ -81,11 +83,11 @@ func (c *Compiler) weigh(audit bool, author string) *load {
 			costs[p] += r.cost
 		}
 	}
-	policies := slices.SortedFunc(maps.Keys(costs), func(a, b *policy) int {
+	maps.DeleteFunc(costs, func(p *policy, _ int) bool { return audit && c.enforces(p) })
+	cuttable := slices.SortedFunc(maps.Keys(costs), func(a, b *policy) int {
 		return cmp.Or(cmp.Compare(costs[b], costs[a]), comparePolicies(b, a))
 	})
-	cuttable := slices.DeleteFunc(slices.Clone(policies), func(p *policy) bool { return audit && c.enforces(p) })
-	return &load{work: c.generation.work, policies: policies, cuttable: cuttable}
+	return &load{work: c.generation.work, cuttable: cuttable}
 }
 
 // cutHeaviest makes the costliest policies of the costliest author allow
@@ -98,36 +100,44 @@ func (c *Compiler) cutHeaviest(audit bool, loads map[string]*load) bool {
 			loads[author] = c.weigh(audit, author)
 		}
 	}
-	work := func(author string) int { return max(loads[author].work, whole.tenantTables[author]) }
-	for author, other := range loads {
-		for _, p := range other.policies {
-			p.heavy = p.heavy || work(author) > c.options.Budget/16
-		}
-	}
-	// Cutting a cluster-wide policy can close every pod, so no tenant may cause it.
 	weight := func(author string) int {
-		if author == administrators && !audit && work(author) <= c.options.Budget {
-			return 0
+		switch {
+		// Audits weigh alike, unless they stand for all that would be enforced.
+		case author != administrators || audit && !c.options.Audit:
+			return max(loads[author].work, whole.tenantTables[author])
+		case loads[author].work > c.options.Budget:
+			return math.MaxInt // No cut of a tenant's would help.
+		default:
+			return 0 // Cutting a cluster-wide policy can close every pod.
 		}
-		return work(author)
 	}
 	authors := slices.DeleteFunc(slices.Sorted(maps.Keys(loads)), func(author string) bool { return len(loads[author].cuttable) == 0 })
 	if len(authors) == 0 {
+		whole.markHeavy(everyPolicy)
 		return false
 	}
 	author := slices.MaxFunc(authors, func(a, b string) int { return cmp.Compare(weight(a), weight(b)) })
+	heaviest := loads[author]
+	// Any policy may have helped, if only by isolating, unless a tenant's are too large alone.
+	alone := author != administrators && heaviest.work > c.options.Budget
+	whole.markHeavy(func(p *policy) bool { return !alone || p.author() == author })
 
 	// Each try cuts as many as all before it, so that there are few tries.
-	heaviest := loads[author]
 	count := min(max(heaviest.cut, 1), len(heaviest.cuttable))
-	for i, p := range heaviest.cuttable {
-		if p.heavy = true; i < count {
-			p.fail(ErrTooLarge)
-		}
+	for _, p := range heaviest.cuttable[:count] {
+		p.fail(ErrTooLarge)
 	}
 	loads[author] = c.weigh(audit, author)
 	loads[author].cut = heaviest.cut + count
 	return true
+}
+
+func (g *generation) markHeavy(chosen func(*policy) bool) {
+	for _, profile := range g.profiles[1:] {
+		for _, p := range profile.policies {
+			p.heavy = p.heavy || chosen(p)
+		}
+	}
 }
 
 // pardon gives the policies that were cut another try, since what crowded them

@@ -251,3 +251,89 @@ func TestAnAuditedPolicyGetsNoEnforcedOneCut(t *testing.T) {
 		}
 	})
 }
+
+// repeated returns the field of a rule with so many ports.
+func repeated(count int) string {
+	return "ports: [" + strings.Repeat("{protocol: TCP, first: 80, last: 80},", count) + "]"
+}
+
+func (n *node) commitCuts(want string) {
+	n.Helper()
+	if n.commit(); n.faulty() != want {
+		n.Errorf("%q was cut, want %q", n.faulty(), want)
+	}
+}
+
+func TestACutPolicyComesBackWhenCheapOnesGo(t *testing.T) {
+	t.Run("one that only isolates", func(t *testing.T) {
+		n := newNode(t, heap{}, Options{Budget: smallBudget})
+		n.manyPorts("rail", v1alpha1.ActionDeny, 4000)
+		n.policy("shop/deny", "ingress: {}")
+		n.commitCuts("rail")
+		n.remove("shop/deny")
+		n.commitCuts("")
+	})
+	t.Run("of many tenants", func(t *testing.T) {
+		n := newNode(t, heap{}, Options{Budget: smallBudget})
+		for i := range 20 {
+			team := fmt.Sprint("team-", i)
+			n.SetLocal(team, localPod(team, team, fmt.Sprint("10.0.2.", i)))
+			n.manyPorts(team+"/small", v1alpha1.ActionAccept, 300)
+		}
+		n.manyPorts("shop/large", v1alpha1.ActionAccept, 1000)
+		n.commitCuts("shop/large")
+		for i := range 5 {
+			n.remove(fmt.Sprint("team-", i, "/small"))
+		}
+		n.commitCuts("")
+	})
+}
+
+func TestAClusterPolicyThatCannotFitTakesNoTenantsWithIt(t *testing.T) {
+	n := newNode(t, heap{}, Options{Budget: smallBudget})
+	rules := func(action string, ports int) string {
+		rest := "action: " + action + ", " + repeated(ports)
+		return ingress("allPeers: true, "+rest, "blocks: [{cidr: 192.0.2.0/24}], "+rest)
+	}
+	n.policy("rail", "subject: {namespace: shop}, "+rules("Deny", 3500))
+	n.policy("shop/small", rules("Accept", 20))
+	n.commitCuts("rail")
+}
+
+func TestAnAuditingNodeSparesClusterPoliciesToo(t *testing.T) {
+	for _, audit := range []bool{false, true} {
+		n := newNode(t, heap{}, Options{Budget: smallBudget, Audit: audit})
+		n.manyPorts("rail", v1alpha1.ActionDeny, 2500)
+		n.manyPorts("shop/large", v1alpha1.ActionAccept, 2000)
+		n.commitCuts("shop/large")
+	}
+}
+
+func TestPodsStartInPlaceWhenNoAuditFits(t *testing.T) {
+	n := newNode(t, heap{}, Options{Budget: smallBudget})
+	n.manyPorts("rail", v1alpha1.ActionDeny, 4000)
+	n.policy("shop/trial", "audit: true, ingress: {}")
+	n.policy("vault/later", "audit: true, subject: {podSelector: {matchLabels: {app: late}}}, ingress: {}")
+	n.commitCuts("shop/trial")
+	n.SetLocal("next", localPod("shop", "next", "10.0.1.3"))
+	if n.commit().Rebuilt {
+		t.Error("a pod's start rebuilt the image")
+	}
+	// An audit that is new to the node is not left out in silence.
+	n.SetLocal("late", localPod("vault", "late", "10.0.1.4"))
+	n.commitCuts("shop/trial vault/later")
+	n.remove("rail")
+	n.commitCuts("")
+}
+
+func TestATenantsNamesForPodsDoNotMultiplyAnothersBlocks(t *testing.T) {
+	n := newNode(t, heap{}, Options{Budget: smallBudget})
+	n.crowd(30)
+	var blocks []string
+	for i := range 200 {
+		blocks = append(blocks, fmt.Sprintf("{cidr: 172.16.%d.0/25}", i))
+	}
+	n.policy("vault/dns", "egress: {rules: [{action: Accept, blocks: ["+strings.Join(blocks, ",")+"], ports: [{name: dns}]}]}")
+	n.policy("shop/named", "egress: {rules: [{action: Accept, pods: [{podSelector: {}, set: none}], ports: [{name: http}]}]}")
+	n.commitCuts("")
+}

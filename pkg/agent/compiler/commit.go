@@ -59,7 +59,7 @@ func (c *Compiler) Commit() (Result, error) {
 
 	newRules := result.Switched || c.generation == nil
 	for l := range c.changedLocals {
-		newRules = newRules || slices.ContainsFunc(l.profiles(withAudit), func(p *profile) bool { return !c.generation.has(p) })
+		newRules = newRules || c.lacksRulesOf(l)
 	}
 	// New rules and moved peers must take effect at the same instant, and only
 	// a new image can do that.
@@ -73,6 +73,13 @@ func (c *Compiler) Commit() (Result, error) {
 	}
 	result.Rebuilt = true
 	return result, c.rebuild()
+}
+
+// lacksRulesOf reports whether a pod needs a new generation. Audits that were
+// left out for lack of room would only be left out again.
+func (c *Compiler) lacksRulesOf(l *local) bool {
+	audit := c.generation.audit || slices.ContainsFunc(l.subjectOf, c.audits)
+	return slices.ContainsFunc(l.profiles(audit), func(p *profile) bool { return !c.generation.has(p) })
 }
 
 func (c *Compiler) clearChanges() {
@@ -225,6 +232,7 @@ func (c *Compiler) addGeneration(audit bool, chosen func(*policy) bool) bool {
 		profiles = append(profiles, l.profiles(audit)...)
 	}
 	g := newGeneration(c.image, profiles, chosen, c.options.Budget)
+	g.audit = audit
 	if c.generation = g; !g.chargeTolls(g.tolled, len(c.namespaces)+len(c.locals)) {
 		return false
 	}

@@ -18,6 +18,8 @@ type generation struct {
 	rules    []activeRule
 	profiles []*profile
 	numbers  map[string]table.Profile
+	// audit means that the audited profiles are among them.
+	audit bool
 
 	// The rules by the kind of peer that they have.
 	anyPeer, byBlock, byBlockAndName []ruleID
@@ -30,7 +32,8 @@ type generation struct {
 	// tolled are the peers that have a toll.
 	tolled []*peer
 
-	egressNames portNames
+	// The port names of all egress rules, and of those in byBlockAndName.
+	egressNames, blockNames portNames
 
 	// What has been written, by what it was made from.
 	classes, rows, portTables, namedBlocks map[string]table.Offset
@@ -65,7 +68,7 @@ func newGeneration(image *table.Image, profiles []*profile, chosen func(*policy)
 	g := &generation{
 		image: image, budget: budget, rules: make([]activeRule, 1), profiles: make([]*profile, 1),
 		numbers: map[string]table.Profile{}, inNamespace: map[string][]*peer{}, inSet: map[v1alpha1.SetID][]*peer{},
-		scopes: map[string]scope{}, named: map[string]bool{}, egressNames: portNames{},
+		scopes: map[string]scope{}, named: map[string]bool{}, egressNames: portNames{}, blockNames: portNames{},
 		classes: map[string]table.Offset{}, rows: map[string]table.Offset{},
 		portTables: map[string]table.Offset{}, namedBlocks: map[string]table.Offset{}, tenantTables: map[string]int{},
 	}
@@ -114,6 +117,7 @@ func (g *generation) activate(r activeRule, peers map[peerKey]*peer) {
 		g.egressNames.add(r.rule)
 		if r.allPeers || len(r.ranges) > 0 {
 			g.byBlockAndName = append(g.byBlockAndName, id)
+			g.blockNames.add(r.rule)
 		}
 	}
 	for _, pods := range r.pods {
@@ -217,9 +221,8 @@ func (g *generation) asPeer(t traits, matched []*peer) table.Pod {
 	}
 	var pod table.Pod
 	ports := g.egressNames.filter(t.ports)
-	portsKey := appendPorts(nil, ports)
-	if len(ports) > 0 {
-		pod.NamedBlocks = once(g.namedBlocks, portsKey, func() table.Offset { return g.blocks(g.byBlockAndName, ports) })
+	if named := g.blockNames.filter(ports); len(named) > 0 {
+		pod.NamedBlocks = once(g.namedBlocks, appendPorts(nil, named), func() table.Offset { return g.blocks(g.byBlockAndName, named) })
 	}
 	if len(matched) == 0 {
 		return pod
@@ -228,7 +231,7 @@ func (g *generation) asPeer(t traits, matched []*peer) table.Pod {
 	for _, p := range matched {
 		key = binary.AppendUvarint(key, uint64(p.number))
 	}
-	pod.Row = once(g.classes, append(key, portsKey...), func() table.Offset {
+	pod.Row = once(g.classes, appendPorts(key, ports), func() table.Offset {
 		var rules []ruleID
 		for _, p := range matched {
 			rules = append(rules, p.rules...)
