@@ -64,8 +64,8 @@ type Agent struct {
 	flows    *flows.Recorder
 	// nudges asks for upkeep before the next tick.
 	nudges chan struct{}
-	// surveyDue belongs to upkeep.
-	surveyDue time.Time
+	// These belong to upkeep.
+	surveyDue, pardonDue time.Time
 
 	mu sync.Mutex
 	// changed is signalled whenever something that others wait for may be so.

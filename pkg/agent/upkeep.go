@@ -22,6 +22,8 @@ const (
 	surveyPeriod = 5 * time.Second
 	// podWait is how long an interface that is no veth waits for its Pod.
 	podWait = time.Minute
+	// Cut policies are tried again each pardonPeriod, in at most a hundredth of the time.
+	pardonPeriod, pardonRestFactor = time.Minute, 100
 )
 
 func (a *Agent) nudge() {
@@ -81,9 +83,23 @@ func (a *Agent) upkeep(keeper *conntrack.Keeper) {
 	if a.commitErr != nil {
 		_ = a.commit() // it shows in a condition
 	}
+	a.retryCutPolicies()
 	a.keptUp = true
 	a.announce()
 	a.changed.Broadcast()
+}
+
+// retryCutPolicies is for those that pods crowded out, which no edit follows.
+func (a *Agent) retryCutPolicies() {
+	start := time.Now()
+	if start.Before(a.pardonDue) {
+		return
+	}
+	// Just after the start, they have only just been cut.
+	if a.keptUp && a.compiler.Pardon() {
+		_ = a.commit() // it shows in a condition
+	}
+	a.pardonDue = time.Now().Add(max(pardonPeriod, pardonRestFactor*time.Since(start)))
 }
 
 // sweep releases the interfaces that are no veths, once their pods are gone.

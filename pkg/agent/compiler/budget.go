@@ -140,13 +140,14 @@ func (g *generation) markHeavy(chosen func(*policy) bool) {
 	}
 }
 
-// pardon gives the policies that were cut another try, since what crowded them
-// out may be gone.
-func (c *Compiler) pardon() {
+// Pardon gives the policies that were cut another try at the next Commit, since
+// what crowded them out may be gone. It reports whether there are any.
+func (c *Compiler) Pardon() (pardoned bool) {
 	for _, p := range c.policies {
 		if errors.Is(p.fault, ErrTooLarge) {
 			p.id, p.rules, p.fault = c.nextPolicyID(), nil, nil
-			c.rematch[p.spec.Subject.Namespace] = true
+			c.rematch[p.spec.Subject.Namespace], pardoned = true, true
 		}
 	}
+	return pardoned
 }

@@ -337,3 +337,25 @@ func TestATenantsNamesForPodsDoNotMultiplyAnothersBlocks(t *testing.T) {
 	n.policy("shop/named", "egress: {rules: [{action: Accept, pods: [{podSelector: {}, set: none}], ports: [{name: http}]}]}")
 	n.commitCuts("")
 }
+
+func TestAPolicyThatPodsCrowdedOutComesBack(t *testing.T) {
+	n := newKernelNode(t, Options{Budget: smallBudget})
+	n.policy("rail", ingress("action: Deny, allPeers: true, ports: [{name: http},"+strings.Repeat("{protocol: TCP, first: 81, last: 81},", 300)+"]"))
+	n.crowd(30)
+	n.commit()
+	if !n.Pardon() {
+		t.Fatal("nothing was cut")
+	}
+	n.commit()
+	n.denies("192.0.2.1 10.0.1.2", "192.0.2.1 10.0.1.2 81")
+
+	for i := range 30 {
+		n.DeleteLocal(fmt.Sprint("pod-", i))
+	}
+	n.Pardon()
+	if n.commit(); n.Pardon() {
+		t.Error("it is still cut")
+	}
+	n.allows("192.0.2.1 10.0.1.2")
+	n.denies("192.0.2.1 10.0.1.2 81")
+}

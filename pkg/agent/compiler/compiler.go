@@ -160,7 +160,7 @@ func (c *Compiler) dropPolicy(name string, p *policy) {
 	c.rematch[namespace] = true
 	delete(c.shunning, p)
 	if p.heavy {
-		c.pardon()
+		c.Pardon()
 	}
 }
 
