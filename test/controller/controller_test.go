@@ -37,6 +37,7 @@ func TestController(t *testing.T) {
 		{"the CRDs can be deleted and made again", (*cluster).loseCRDs},
 		{"a deposed leader exits", (*cluster).depose},
 		{"a standby takes over on SIGTERM", (*cluster).handOver},
+		{"a standby sees a release that precedes its watch", (*cluster).earlyRelease},
 	} {
 		if !t.Run(step.name, func(t *testing.T) { step.run(c, t); c.converge(t) }) {
 			return

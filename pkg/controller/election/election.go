@@ -33,9 +33,10 @@ type Election struct {
 	elected chan context.Context
 	hub     *feed.Hub
 	lease   *feed.Feed
-	// vacant means that the lease was held and has been let go. One that is free
-	// from the start is taken by the first attempt, which must not be cut short.
-	held, vacant bool
+	// free is the watch's last word. wasHeld means that the watch or an attempt has
+	// met a holder since the last fresh attempt. A lease that is free from the
+	// start is taken by the first attempt, which must not be cut short.
+	free, wasHeld bool
 }
 
 // New checks the settings and returns an election that has not started.
@@ -56,7 +57,7 @@ func New(config *rest.Config, settings componentconfig.LeaderElectionConfigurati
 	e.lease = feed.New(e.hub, feed.From(client.RESTClient(), "leases", settings.ResourceNamespace, "metadata.name="+settings.ResourceName),
 		func(lease *coordinationv1.Lease) string { return ptr.Deref(lease.Spec.HolderIdentity, "") },
 		feed.ByKey(func(_ types.NamespacedName, holder string) {
-			e.held, e.vacant = holder != "", holder == "" && (e.held || e.vacant)
+			e.free, e.wasHeld = holder == "", e.wasHeld || holder != ""
 		}))
 
 	// One hung request must not use up the whole time for renewal.
@@ -78,6 +79,8 @@ func New(config *rest.Config, settings componentconfig.LeaderElectionConfigurati
 		Callbacks: leaderelection.LeaderCallbacks{
 			OnStartedLeading: func(term context.Context) { e.elected <- term },
 			OnStoppedLeading: func() {},
+			// That holder may let go before the watch has listed the lease.
+			OnNewLeader: func(holder string) { e.hub.Change(func() { e.wasHeld = e.wasHeld || holder != "" }) },
 		},
 	})
 	if err != nil {
@@ -123,11 +126,11 @@ func (e *Election) campaign(ctx context.Context) (term context.Context, resign f
 			}
 		case <-e.hub.Changed():
 			e.hub.Lock()
-			vacant := e.vacant
-			e.vacant = false
+			vacated := e.free && e.wasHeld
+			e.wasHeld = e.wasHeld && !vacated
 			e.hub.Unlock()
 			// An elector only polls, but it tries at once when it starts.
-			if vacant && !e.elector.IsLeader() {
+			if vacated && !e.elector.IsLeader() {
 				resign()
 				resign = e.stand(ctx)
 			}
