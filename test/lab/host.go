@@ -184,7 +184,8 @@ func output(inside func(func() error) error, cmd *exec.Cmd) (string, error) {
 // HTTP returns a client that connects from the namespace, so 127.0.0.1 is the
 // namespace's own loopback.
 func (n *Netns) HTTP() *http.Client {
-	return &http.Client{Transport: &http.Transport{DialContext: n.Dial, DisableKeepAlives: true}}
+	// A daemon would keep 0.8 MB for each gzip writer, which looks like a leak.
+	return &http.Client{Transport: &http.Transport{DisableCompression: true, DialContext: n.Dial, DisableKeepAlives: true}}
 }
 
 // Get returns the body at a URL. A status other than 200 is an error.
