@@ -2,7 +2,6 @@ package main
 
 import (
 	"encoding/xml"
-	"errors"
 	"io"
 	"os"
 	"path/filepath"
@@ -38,9 +37,7 @@ func TestSmoke(t *testing.T) {
 			s, chosen, err := parse(strings.Fields(tiny+" "+rows), io.Discard)
 			lab.Must(t, err)
 			figures, err := (&bench{settings: s, progress: t.Output()}).run(t.Context(), chosen, t.Output())
-			if errors.Is(err, lab.ErrNotRoot) && os.Getenv("CI") != "true" {
-				t.Skip(err)
-			}
+			lab.SkipIfNotRoot(t, err)
 			lab.Must(t, err)
 			for _, want := range wanted {
 				at := slices.IndexFunc(figures, func(f figure) bool { return f.Name == want.name && f.Unit == want.unit })

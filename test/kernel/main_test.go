@@ -6,7 +6,6 @@ package kernel
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -57,9 +56,7 @@ func TestMain(m *testing.M) {
 func needCluster(t *testing.T) {
 	t.Helper()
 	err := startCluster()
-	if errors.Is(err, lab.ErrNotRoot) && os.Getenv("CI") != "true" {
-		t.Skip(err)
-	}
+	lab.SkipIfNotRoot(t, err)
 	if cluster != nil {
 		cluster.ShowLogsOnFailure(t)
 	}

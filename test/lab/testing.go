@@ -12,13 +12,19 @@ import (
 func New(tb testing.TB, options Options) *Lab {
 	tb.Helper()
 	l, err := Start(tb.Context(), options)
-	if errors.Is(err, ErrNotRoot) && os.Getenv("CI") != "true" {
-		tb.Skip(err)
-	}
+	SkipIfNotRoot(tb, err)
 	Must(tb, err)
 	tb.Cleanup(func() { Must(tb, l.Close()) })
 	l.ShowLogsOnFailure(tb)
 	return l
+}
+
+// SkipIfNotRoot skips the test if err is ErrNotRoot, except in CI.
+func SkipIfNotRoot(tb testing.TB, err error) {
+	tb.Helper()
+	if errors.Is(err, ErrNotRoot) && os.Getenv("CI") != "true" {
+		tb.Skip(err)
+	}
 }
 
 // ShowLogsOnFailure is for a test that shares a lab made with Start.

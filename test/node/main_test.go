@@ -48,9 +48,7 @@ func TestMain(m *testing.M) {
 func shared(t *testing.T) *lab.Lab {
 	t.Helper()
 	err := startLab()
-	if errors.Is(err, lab.ErrNotRoot) {
-		t.Skip(err)
-	}
+	lab.SkipIfNotRoot(t, err)
 	lab.Must(t, err)
 	running.ShowLogsOnFailure(t)
 	return running

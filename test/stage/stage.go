@@ -4,7 +4,6 @@ package stage
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -42,9 +41,7 @@ func (st *Stage) Main(m *testing.M) {
 func (st *Stage) Scene(t *testing.T) *Scene {
 	t.Helper()
 	st.once.Do(func() { st.err = st.start(context.Background()) })
-	if errors.Is(st.err, lab.ErrNotRoot) && os.Getenv("CI") != "true" {
-		t.Skip(st.err)
-	}
+	lab.SkipIfNotRoot(t, st.err)
 	lab.Must(t, st.err)
 	st.lab.ShowLogsOnFailure(t)
 	s := &Scene{Lab: st.lab, Pods: map[string]*lab.Pod{}, Services: map[string][]netip.AddrPort{}, stage: st, lastHost: new(byte(100))}

@@ -57,9 +57,7 @@ func TestAClusterPolicyOverTheBudgetStillDenies(t *testing.T) {
 	n := newKernelNode(t, Options{Budget: smallBudget})
 	n.policy("shop/http", ingress(acceptHTTP))
 	n.manyPorts("rail", v1alpha1.ActionDeny, 7000)
-	if n.commit(); n.faulty() != "rail" {
-		t.Errorf("the faults are %v", n.Faults())
-	}
+	n.commitCuts("rail")
 	n.denies("192.0.2.1 10.0.1.1", "192.0.2.1 10.0.1.2 14000")
 }
 
@@ -78,9 +76,7 @@ func TestATenantCannotGetAnothersPolicyCut(t *testing.T) {
 	n.policy("rail", ingress(denials...))
 	n.policy("vault/neighbour", ingress(admissions...))
 	n.policy("shop/hosts", ingress(hosts...))
-	if n.commit(); n.faulty() != "shop/hosts" {
-		t.Errorf("the faults are %v", n.Faults())
-	}
+	n.commitCuts("shop/hosts")
 	n.allows("192.0.2.1 10.0.1.2")
 }
 
@@ -102,7 +98,7 @@ func TestPeersThatArriveLaterCountAgainstTheBudget(t *testing.T) {
 	n := newKernelNode(t, Options{Budget: smallBudget})
 	var rules []string
 	for i := range 300 {
-		rules = append(rules, fmt.Sprintf("action: Accept, pods: [{podSelector: {}, set: s%d}], ports: [%s]", i, strings.Repeat("{protocol: TCP, first: 80, last: 80},", 30)))
+		rules = append(rules, fmt.Sprintf("action: Accept, pods: [{podSelector: {}, set: s%d}], %s", i, repeated(30)))
 	}
 	n.policy("shop/classes", ingress(rules...))
 	for i := 0; n.faulty() == ""; i++ {
@@ -127,9 +123,7 @@ func TestMatchingNamespacesCountsAgainstTheBudget(t *testing.T) {
 			}
 			n.policy("vault/modest", ingress("action: Accept, allPorts: true, pods: ["+peers[0]+"]"))
 			n.policy("shop/picky", ingress("action: Accept, allPorts: true, pods: ["+strings.Join(peers, ",")+"]"))
-			if n.commit(); n.faulty() != "shop/picky" {
-				t.Errorf("the faults are %v", n.Faults())
-			}
+			n.commitCuts("shop/picky")
 		})
 	}
 }
@@ -162,9 +156,7 @@ func TestAnAuditedPolicyIsCutBeforeAnEnforcedOne(t *testing.T) {
 		n.policy(fmt.Sprint("trial-", i), "audit: true, egress: {rules: [{action: Deny, allPeers: true, ports: ["+
 			strings.Repeat("{protocol: UDP, first: 1, last: 1},", 2400)+"]}]}")
 	}
-	if n.commit(); n.faulty() != "trial-0 trial-1 trial-2" {
-		t.Errorf("the faults are %v", n.Faults())
-	}
+	n.commitCuts("trial-0 trial-1 trial-2")
 	n.allows("192.0.2.1 10.0.1.1 81")
 }
 
@@ -209,11 +201,8 @@ func TestATenantsPortNamesDoNotMultiplyAnothersRules(t *testing.T) {
 	n := newKernelNode(t, Options{Budget: smallBudget})
 	n.crowd(30)
 	n.policy("shop/named", "egress: {rules: [{action: Accept, pods: [{podSelector: {}, set: none}], ports: [{name: http}]}]}")
-	n.policy("vault/wide", "egress: {rules: [{action: Accept, pods: [{namespaceSelector: {}}], ports: ["+
-		strings.Repeat("{protocol: TCP, first: 80, last: 80},", 500)+"]}]}")
-	if n.commit(); n.faulty() != "" {
-		t.Errorf("these were cut: %s", n.faulty())
-	}
+	n.policy("vault/wide", "egress: {rules: [{action: Accept, pods: [{namespaceSelector: {}}], "+repeated(500)+"}]}")
+	n.commitCuts("")
 	n.allows("10.0.1.2 10.0.2.7")
 	n.denies("10.0.1.2 10.0.2.7 81")
 }
@@ -226,9 +215,7 @@ func TestAnAuditedPolicyGetsNoEnforcedOneCut(t *testing.T) {
 		n := newKernelNode(t, Options{Budget: smallBudget})
 		n.manyPorts("vault/large", v1alpha1.ActionAccept, 4000)
 		n.policy("shop/trial", trial(3000))
-		if n.commit(); n.faulty() != "shop/trial" {
-			t.Errorf("these were cut: %s", n.faulty())
-		}
+		n.commitCuts("shop/trial")
 		n.allows("192.0.2.1 10.0.1.2", "192.0.2.1 10.0.1.1")
 	})
 	// Even with no rules it isolates, which takes a copy of the cluster policy's ports.
@@ -236,9 +223,7 @@ func TestAnAuditedPolicyGetsNoEnforcedOneCut(t *testing.T) {
 		n := newKernelNode(t, Options{Budget: smallBudget})
 		n.manyPorts("rail", v1alpha1.ActionDeny, 4000)
 		n.policy("shop/trial", "audit: true, ingress: {}")
-		if n.commit(); n.faulty() != "shop/trial" {
-			t.Errorf("these were cut: %s", n.faulty())
-		}
+		n.commitCuts("shop/trial")
 		n.allows("192.0.2.1 10.0.1.2 81", "192.0.2.1 10.0.1.1 81")
 		n.denies("192.0.2.1 10.0.1.1")
 	})
@@ -246,9 +231,7 @@ func TestAnAuditedPolicyGetsNoEnforcedOneCut(t *testing.T) {
 		n := newKernelNode(t, Options{Budget: smallBudget})
 		n.manyPorts("vault/huge", v1alpha1.ActionAccept, 7000)
 		n.policy("shop/trial", trial(10))
-		if n.commit(); n.faulty() != "vault/huge" {
-			t.Errorf("these were cut: %s", n.faulty())
-		}
+		n.commitCuts("vault/huge")
 	})
 }
 
